@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kerolox.admin.targets import Target, find_targets, targets_of
 from kerolox.admin.text import printable
-from kerolox.node.config import ClusterConfig
+from kerolox.node.config.model import ClusterConfig
 from kerolox.protocol.errors import KeroloxError
 
 Rows = list[tuple[str, object]]

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-from kerolox.node.units import format_size
+from kerolox.node.config.units import format_size
 
 
 class Health(NamedTuple):

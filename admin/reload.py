@@ -5,9 +5,9 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from kerolox.node.config_file import MAX_FILE_BYTES, load_config
-from kerolox.node.layout import Layout
-from kerolox.node.toml_table import ConfigError
+from kerolox.node.cluster.layout import Layout
+from kerolox.node.config.loader import MAX_FILE_BYTES, load_config
+from kerolox.node.config.toml_table import ConfigError
 
 log = logging.getLogger("kerolox.admin")
 

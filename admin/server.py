@@ -16,9 +16,9 @@ from kerolox.admin.http import serving_http
 from kerolox.admin.process import StopSignals
 from kerolox.admin.reload import follow_file
 from kerolox.admin.systemd import Notifier
-from kerolox.node.config import ClusterConfig
+from kerolox.node.config.model import ClusterConfig
+from kerolox.node.config.units import format_size
 from kerolox.node.node import Node
-from kerolox.node.units import format_size
 
 log = logging.getLogger("kerolox.admin")
 

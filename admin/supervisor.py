@@ -21,7 +21,7 @@ from kerolox.admin.process import StopSignals
 from kerolox.admin.remote import Api, Json, NoAnswer
 from kerolox.admin.targets import targets_of
 from kerolox.admin.text import printable
-from kerolox.node.config import ClusterConfig
+from kerolox.node.config.model import ClusterConfig
 from kerolox.protocol.errors import KeroloxError
 
 POLL_INTERVAL_S = 0.1

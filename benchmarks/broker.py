@@ -10,7 +10,14 @@ from typing import TypeVar
 
 from benchmarks.errors import BenchmarkError
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import PERM_READ, PERM_WRITE, PULL_HAS_FILTER, PULL_MAY_WAIT, Request, Response
+from kerolox.protocol.codes import (
+    PERM_READ,
+    PERM_WRITE,
+    PULL_HAS_FILTER,
+    PULL_MAY_WAIT,
+    RequestCode,
+    ResponseCode,
+)
 from kerolox.protocol.frames import Command, FrameReader
 
 TOPIC = "bench"
@@ -69,7 +76,7 @@ def call(address: Address, request: Command) -> Command:
 
 
 def succeeded(response: Command) -> Command:
-    if response.code != Response.SUCCESS:
+    if response.code != ResponseCode.SUCCESS:
         raise BenchmarkError(f"the broker answered with code {response.code}: {response.remark}")
     return response
 
@@ -84,11 +91,13 @@ def create_topic(master: Address, topic: str = TOPIC, queues: int = QUEUES) -> N
         "topicFilterType": "SINGLE_TAG",
         "order": "false",
     }
-    succeeded(call(master, Command(Request.PUT_TOPIC, fields)))
+    succeeded(call(master, Command(RequestCode.UPDATE_AND_CREATE_TOPIC, fields)))
 
 
 def queue_ends(master: Address, topic: str = TOPIC, queues: int = QUEUES) -> list[int]:
-    requests = (Command(Request.MAX_OFFSET, {"topic": topic, "queueId": str(q)}) for q in range(queues))
+    requests = (
+        Command(RequestCode.GET_MAX_OFFSET, {"topic": topic, "queueId": str(q)}) for q in range(queues)
+    )
     return [int(succeeded(response).fields["offset"]) for response in call_each(master, requests)]
 
 
@@ -108,4 +117,4 @@ def pull_request(
         "subVersion": "0",
         "expressionType": "TAG",
     }
-    return Command(Request.PULL, fields, opaque=opaque)
+    return Command(RequestCode.PULL_MESSAGE, fields, opaque=opaque)

@@ -16,7 +16,7 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.load import PIPELINED, LoadGenerator, Meter, Sends, Turn
 from benchmarks.messages import USUAL
 from benchmarks.wire import Connection, Header
-from kerolox.protocol.codes import Response
+from kerolox.protocol.codes import ResponseCode
 
 BEAT_S = 0.001  # The messages of one beat are due together, and go out on the next connection in turn.
 PULL_MESSAGES = 32
@@ -70,7 +70,11 @@ class _Run:
             self.sends.accept(header, body)
 
     def _on_pulled(self, header: Header, body: memoryview) -> None:
-        if header["code"] not in (Response.SUCCESS, Response.NO_NEW_MESSAGE, Response.NO_MATCH):
+        if header["code"] not in (
+            ResponseCode.SUCCESS,
+            ResponseCode.PULL_NOT_FOUND,
+            ResponseCode.PULL_RETRY_IMMEDIATELY,
+        ):
             raise BenchmarkError(f"a pull was answered with code {header['code']}: {header.get('remark')}")
         now = time.perf_counter()
         due = [self._due_at.pop(int(number), None) for number in _NUMBER.findall(body)]

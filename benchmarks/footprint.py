@@ -9,7 +9,7 @@ from benchmarks.messages import FIRST_NUMBER, Receipt, SendFrames, check_stored
 from benchmarks.nodes import as_broker, run_kerolox
 from benchmarks.report import MIB, progress, say, spread, table, verdict
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Response
+from kerolox.protocol.codes import ResponseCode
 from kerolox.protocol.frames import Command, FrameReader
 
 FIRST_MESSAGE_TARGET_S = 2
@@ -49,7 +49,7 @@ def _start(scratch: Path, idle_s: float) -> _Start:
 
         def acknowledgement() -> Command | None:
             response = call(address, send)
-            return response if response.code == Response.SUCCESS else None
+            return response if response.code == ResponseCode.SUCCESS else None
 
         started_at = time.perf_counter()
         cluster.start(wait=False)

@@ -14,7 +14,7 @@ from benchmarks.broker import QUEUES, TOPIC, call, pull_request
 from benchmarks.errors import BenchmarkError
 from kerolox.protocol.address import Address
 from kerolox.protocol.batch import encode_batch
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.properties import KEYS, TAGS, UNIQUE_KEY, encode_properties
 from kerolox.protocol.record import Record, decode_records
@@ -111,7 +111,7 @@ def _send(queue: int, messages: Messages) -> Command:
         "m": "false",
     }
     if messages.batch == 1:
-        return Command(Request.SEND_COMPACT, fields, messages.body, _PLACEHOLDER)
+        return Command(RequestCode.SEND_MESSAGE_V2, fields, messages.body, _PLACEHOLDER)
     fields |= {"i": encode_properties({"WAIT": "true"}).decode(), "m": "true"}
     body = encode_batch((0, messages.body, _properties(item)) for item in range(messages.batch))
-    return Command(Request.SEND_BATCH, fields, body, _PLACEHOLDER)
+    return Command(RequestCode.SEND_BATCH_MESSAGE, fields, body, _PLACEHOLDER)

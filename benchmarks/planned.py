@@ -17,7 +17,7 @@ from benchmarks.haproxy import Balanced, run_balanced
 from benchmarks.nodes import as_broker, run_kerolox
 from benchmarks.report import progress, say, spread, table, verdict
 from benchmarks.steady_java import GROUP, TOPIC, SteadyJava, run_steady_java
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.testing import LocalCluster
 
@@ -65,7 +65,7 @@ def steady_clients(cluster: LocalCluster, name_servers: str) -> Iterator[SteadyJ
     # By default a new group starts at a queue's end, and so would skip a message sent while it joins.
     start = {"consumerGroup": GROUP, "topic": TOPIC, "commitOffset": "0"}
     for queue in range(QUEUES):
-        succeeded(call(master, Command(Request.COMMIT_OFFSET, start | {"queueId": str(queue)})))
+        succeeded(call(master, Command(RequestCode.UPDATE_CONSUMER_OFFSET, start | {"queueId": str(queue)})))
     with run_steady_java(cluster.directory, name_servers.split(",")) as java:
         java.wait_until_flowing()
         yield java

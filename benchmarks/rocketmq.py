@@ -13,7 +13,7 @@ from benchmarks.broker import Broker, call, wait_for
 from benchmarks.errors import BenchmarkError
 from benchmarks.java import class_path
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 
 HOST = "127.0.0.1"
@@ -98,7 +98,9 @@ def in_sync_count(controller: Address) -> int:
 
 def _master(name_server: Address) -> Address | None:
     # The body is not JSON: its integer keys have no quotes.
-    found = re.search(rb'[{,]0:"([^"]+)"', call(name_server, Command(Request.CLUSTER)).body)
+    found = re.search(
+        rb'[{,]0:"([^"]+)"', call(name_server, Command(RequestCode.GET_BROKER_CLUSTER_INFO)).body
+    )
     return Address.parse(found[1].decode()) if found else None
 
 

@@ -20,7 +20,7 @@ from benchmarks.messages import USUAL, Messages
 from benchmarks.nodes import as_broker, run_kerolox
 from benchmarks.report import MIB, progress, say, spread, table, verdict
 from benchmarks.wire import Connection
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.record import decode_records
 from kerolox.testing import LocalCluster
@@ -239,8 +239,8 @@ def _time_lookups(broker: Broker) -> tuple[float, float]:
     times_ms: tuple[list[float], list[float]] = ([], [])
     with closing(Connection(broker.master)) as line:
         for record in records:
-            by_id = Command(Request.FIND_BY_OFFSET, {"offset": str(record.log_offset)})
-            by_key = Command(Request.FIND_BY_KEY, span | {"key": record.keys[0]})
+            by_id = Command(RequestCode.VIEW_MESSAGE_BY_ID, {"offset": str(record.log_offset)})
+            by_key = Command(RequestCode.QUERY_MESSAGE, span | {"key": record.keys[0]})
             for request, found_ms in zip((by_id, by_key), times_ms, strict=True):
                 began = time.perf_counter()
                 line.socket.sendall(request.encode())

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from benchmarks.broker import QUEUES
 from benchmarks.messages import FIRST_NUMBER, Receipt, SendFrames
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Response
+from kerolox.protocol.codes import ResponseCode
 from kerolox.protocol.frames import Command, FrameReader
 
 BEAT_S = 0.005  # Answers are read on the beat too, so this is the error of a measured pause.
@@ -89,7 +89,7 @@ class SteadyWriter:
                 batch = list(itertools.islice(numbers, SENDS_PER_BEAT))
                 self.latest_number = batch[-1]
                 for response in line.exchange(b"".join(map(frames.frame, batch))):
-                    if response.code == Response.SUCCESS:
+                    if response.code == ResponseCode.SUCCESS:
                         number, queue_offset = response.opaque, int(response.fields["queueOffset"])
                         receipt = Receipt(number, number % QUEUES, queue_offset)
                         self.acknowledgements.append(Acknowledgement(time.monotonic(), receipt))

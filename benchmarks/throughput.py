@@ -22,7 +22,7 @@ from benchmarks.nodes import as_broker, run_kerolox
 from benchmarks.report import progress
 from benchmarks.rocketmq import Settings, in_sync_count, run_rocketmq
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 
 ROCKETMQ_WARM_UP_S = {1: 45.0, 3: 120.0}  # By replicas: what its compiler needs on two cores.
@@ -126,7 +126,8 @@ class _Match:
 
 def _wait_for_route(name_server: Address, topic: str) -> None:
     wait_for(
-        f"a route to {topic}", lambda: not call(name_server, Command(Request.ROUTE, {"topic": topic})).code
+        f"a route to {topic}",
+        lambda: not call(name_server, Command(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": topic})).code,
     )
 
 

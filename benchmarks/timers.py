@@ -15,7 +15,7 @@ from benchmarks.nodes import as_broker, run_kerolox
 from benchmarks.report import MIB, progress, say, table, verdict
 from kerolox.client.connection import Connection
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import PULL_HAS_FILTER, PULL_MAY_WAIT, Request, Response
+from kerolox.protocol.codes import PULL_HAS_FILTER, PULL_MAY_WAIT, RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.record import decode_records
 
@@ -70,7 +70,7 @@ def _measure_many(scratch: Path, count: int) -> None:
             cluster.stop("a")
             began = time.perf_counter()
             cluster.start(wait=False)
-            wait_for("a send", lambda: call(master, _timer(0, 0)).code == Response.SUCCESS, every_s=0.005)
+            wait_for("a send", lambda: call(master, _timer(0, 0)).code == ResponseCode.SUCCESS, every_s=0.005)
             return time.perf_counter() - began
 
         empty_start_s = restart_s()
@@ -82,7 +82,9 @@ def _measure_many(scratch: Path, count: int) -> None:
         full_start_s = restart_s()
         restarted_mib = (as_broker(cluster).anonymous_bytes() - before) / MIB
         for handle in handles:  # A recall succeeds only for a timer that is pending.
-            succeeded(call(master, Command(Request.RECALL, {"topic": TOPIC, "recallHandle": handle})))
+            succeeded(
+                call(master, Command(RequestCode.RECALL_MESSAGE, {"topic": TOPIC, "recallHandle": handle}))
+            )
     memory = [
         [title, f"{mib:.0f}", f"{MEMORY_TARGET_MIB}: {verdict(mib <= MEMORY_TARGET_MIB)}"]
         for title, mib in (
@@ -153,4 +155,4 @@ def _distant(count: int) -> Iterator[int]:
 def _timer(number: int, due_ms: int) -> Command:
     properties = f"UNIQ_KEY\x017F000001ABCDEF0123{number:014X}\x02TIMER_DELIVER_MS\x01{due_ms}\x02"
     fields = {"a": "bench", "b": TOPIC, "e": "0", "f": "0", "g": "0", "h": "0", "i": properties}
-    return Command(Request.SEND_COMPACT, fields, BODY)
+    return Command(RequestCode.SEND_MESSAGE_V2, fields, BODY)

@@ -27,7 +27,7 @@ from kerolox.client.routes import Queue, Route
 from kerolox.client.tasks import now, pauses
 from kerolox.protocol.address import Address
 from kerolox.protocol.batch import encode_batch
-from kerolox.protocol.codes import NOT_STORED, OUTCOME, Request, Response
+from kerolox.protocol.codes import NOT_STORED, OUTCOME, RequestCode, ResponseCode
 from kerolox.protocol.errors import KeroloxError, ProtocolError
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import TEMPLATE_TOPIC
@@ -35,13 +35,17 @@ from kerolox.protocol.limits import TEMPLATE_TOPIC
 AUTO_CREATED_QUEUES = 4  # As many as the stock clients ask for.
 
 # The route that we hold may be out of date, and a fresh one may cure these.
-_STALE_ROUTE_CODES = {Response.NO_PERMISSION, Response.NO_SUCH_TOPIC, Response.INVALID_PARAMETER}
+_STALE_ROUTE_CODES = {
+    ResponseCode.NO_PERMISSION,
+    ResponseCode.TOPIC_NOT_EXIST,
+    ResponseCode.INVALID_PARAMETER,
+}
 # RocketMQ names no outcome. It gives these codes only before it appends; any other leaves doubt.
-_NOT_STORED_CODES = (PASSING_CODES - {Response.SYSTEM_ERROR}) | {
+_NOT_STORED_CODES = (PASSING_CODES - {ResponseCode.SYSTEM_ERROR}) | {
     *_STALE_ROUTE_CODES,
-    Response.UNKNOWN_REQUEST,
-    Response.ILLEGAL_MESSAGE,
-    Response.NO_SUCH_GROUP,
+    ResponseCode.REQUEST_CODE_NOT_SUPPORTED,
+    ResponseCode.MESSAGE_ILLEGAL,
+    ResponseCode.SUBSCRIPTION_GROUP_NOT_EXIST,
 }
 
 # Brokers add this to a single send but not to a batch's items, and Java traces no message without it.
@@ -99,7 +103,7 @@ class Batch:
                 self._fail([send for send in self._sends if not send[0].resend_unknown], fault)
             except Refused as refused:
                 fault = refused
-                if refused.code == Response.ILLEGAL_MESSAGE and len(self._sends) > 1:
+                if refused.code == ResponseCode.MESSAGE_ILLEGAL and len(self._sends) > 1:
                     await self._send_singly()
                     return
                 if refused.code not in PASSING_CODES and (tries or refused.code not in _STALE_ROUTE_CODES):
@@ -135,7 +139,7 @@ class Batch:
         if self._position is not None:
             if self._position >= len(queues):
                 cause = f"there is no queue {self._position}; choose from 0 to {len(queues) - 1}"
-                raise _refusal(self._topic, Response.INVALID_PARAMETER, cause)
+                raise _refusal(self._topic, ResponseCode.INVALID_PARAMETER, cause)
             return queues[self._position]
         if len(route.masters) > 1:
             shunned = self._masters.shunned()
@@ -160,7 +164,7 @@ class Batch:
             raise
 
     def _settle(self, response: Command, queue: Queue) -> None:
-        if response.code != Response.SUCCESS:
+        if response.code != ResponseCode.SUCCESS:
             if is_known_not_stored(response):
                 raise refusal(response, f"send to {self._topic!r}")
             raise OutcomeUnknown(
@@ -193,9 +197,9 @@ def send_request(messages: list[Outgoing], replica_group: str, queue_id: int) ->
         "n": replica_group,
     }
     if len(messages) == 1:
-        return Command(Request.SEND_COMPACT, fields | {"i": first.properties}, first.body)
+        return Command(RequestCode.SEND_MESSAGE_V2, fields | {"i": first.properties}, first.body)
     items = [(0, message.body, _REGION + message.properties.encode()) for message in messages]
-    return Command(Request.SEND_BATCH, fields | {"m": "true"}, encode_batch(items))
+    return Command(RequestCode.SEND_BATCH_MESSAGE, fields | {"m": "true"}, encode_batch(items))
 
 
 async def find_route(
@@ -219,7 +223,7 @@ async def find_route(
     if doubt:
         raise doubt
     cause = "there is no such topic, and sends create none here; create it first"
-    raise _refusal(topic, Response.NO_SUCH_TOPIC, cause)
+    raise _refusal(topic, ResponseCode.TOPIC_NOT_EXIST, cause)
 
 
 def writable_queues(route: Route, topic: str) -> tuple[Queue, ...]:
@@ -227,7 +231,7 @@ def writable_queues(route: Route, topic: str) -> tuple[Queue, ...]:
     if route.topic != topic:
         queues = tuple(queue for queue in queues if queue.id < AUTO_CREATED_QUEUES)
     if not queues:
-        raise _refusal(topic, Response.NO_PERMISSION, "the topic has no writable queue; make it writable")
+        raise _refusal(topic, ResponseCode.NO_PERMISSION, "the topic has no writable queue; make it writable")
     return queues
 
 
@@ -254,5 +258,5 @@ def is_known_not_stored(response: Command) -> bool:
     return response.code in _NOT_STORED_CODES
 
 
-def _refusal(topic: str, code: Response, cause: str) -> Refused:
+def _refusal(topic: str, code: ResponseCode, cause: str) -> Refused:
     return refusal(Command(int(code), remark=cause), f"send to {topic!r}")

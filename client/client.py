@@ -23,7 +23,7 @@ from kerolox.client.session import Session
 from kerolox.client.tail import follow
 from kerolox.client.tasks import finish_all, now, pauses
 from kerolox.client.transactions import Check, Transactions
-from kerolox.protocol.codes import PERM_READ, PERM_WRITE, Request, Response
+from kerolox.protocol.codes import PERM_READ, PERM_WRITE, RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import TEMPLATE_TOPIC, TOOLS_GROUP
 
@@ -145,8 +145,10 @@ class Client:
         had = max((queue.id + 1 for queue in existing.readable), default=0) if existing else 0
         if had > queues:
             cause = f"it has {had} queues, and fewer would hide messages; ask for {had} or more, or delete it"
-            raise refusal(Command(int(Response.INVALID_PARAMETER), remark=cause), action)
-        groups = await self._tell_masters(Command(Request.PUT_TOPIC, fields), action, deadline)
+            raise refusal(Command(int(ResponseCode.INVALID_PARAMETER), remark=cause), action)
+        groups = await self._tell_masters(
+            Command(RequestCode.UPDATE_AND_CREATE_TOPIC, fields), action, deadline
+        )
         await self._wait_for_route(
             topic, lambda route: route is not None and len(route.writable) == groups * queues, deadline
         )
@@ -156,8 +158,10 @@ class Client:
         self._session.check_open()
         arguments.check_topic(topic)
         deadline, action, fields = self._session.deadline(), f"delete {topic!r}", {"topic": topic}
-        await self._tell_masters(Command(Request.DELETE_TOPIC, fields), action, deadline)
-        await self._session.directory.ask(Command(Request.DELETE_ROUTE, fields), action, (Response.SUCCESS,))
+        await self._tell_masters(Command(RequestCode.DELETE_TOPIC_IN_BROKER, fields), action, deadline)
+        await self._session.directory.ask(
+            Command(RequestCode.DELETE_TOPIC_IN_NAMESRV, fields), action, (ResponseCode.SUCCESS,)
+        )
         await self._wait_for_route(topic, lambda route: route is None, deadline)
 
     def _tail_feed(self, topic: str, tags: str | Iterable[str], sql: str | None, start: Start) -> Feed:

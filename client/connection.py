@@ -14,7 +14,7 @@ from kerolox.client.errors import OutcomeUnknown, Unreachable
 from kerolox.client.forks import open_sockets
 from kerolox.client.security import NO_SECURITY, Security
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Response
+from kerolox.protocol.codes import ResponseCode
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import ONE_WAY, RESPONSE, Command, FrameReader
 from kerolox.protocol.signature import sign
@@ -97,7 +97,11 @@ class Connection(asyncio.Protocol):
             self._write(request.reply(code, remark=remark).encode())
 
     def decline(self, request: Command) -> None:
-        self.answer(request, Response.UNKNOWN_REQUEST, f"the Python client does not serve {request.code}")
+        self.answer(
+            request,
+            ResponseCode.REQUEST_CODE_NOT_SUPPORTED,
+            f"the Python client does not serve {request.code}",
+        )
 
     def fileno(self) -> int:
         socket = None if self._loop.is_closed() else self._transport.get_extra_info("socket")

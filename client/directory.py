@@ -17,7 +17,7 @@ from kerolox.client.routes import CLUSTER, Route, parse_route
 from kerolox.client.security import Security
 from kerolox.client.tasks import Tasks, now, shared_result
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.frames import Command
 from kerolox.protocol.signature import BADLY_SIGNED, UNSIGNED
@@ -133,7 +133,10 @@ class Directory:
         if response.code in answers:
             self._last_to_answer = node
             return response
-        if response.code == Response.UNKNOWN_REQUEST and request.code in (Request.ROUTE, Request.CLUSTER):
+        if response.code == ResponseCode.REQUEST_CODE_NOT_SUPPORTED and request.code in (
+            RequestCode.GET_ROUTEINFO_BY_TOPIC,
+            RequestCode.GET_BROKER_CLUSTER_INFO,
+        ):
             self._brokers_only.add(node)
             raise NoNodeAnswers(f"{node} is not a name server")
         raise refusal(response, action)
@@ -155,14 +158,19 @@ class Directory:
 
     async def _fetch(self, topic: str, last: _AskLast) -> Route | None:
         if topic == CLUSTER:
-            request, action = Command(Request.CLUSTER), "list the cluster's nodes"
+            request, action = Command(RequestCode.GET_BROKER_CLUSTER_INFO), "list the cluster's nodes"
         else:
-            request, action = Command(Request.ROUTE, {"topic": topic}), f"find the topic {topic!r}"
+            request, action = (
+                Command(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": topic}),
+                f"find the topic {topic!r}",
+            )
         try:
-            response = await self.ask(request, action, (Response.SUCCESS, Response.NO_SUCH_TOPIC), last)
+            response = await self.ask(
+                request, action, (ResponseCode.SUCCESS, ResponseCode.TOPIC_NOT_EXIST), last
+            )
         finally:
             del self._lookups[topic]
-        if response.code == Response.NO_SUCH_TOPIC:
+        if response.code == ResponseCode.TOPIC_NOT_EXIST:
             self.forget(topic)
             return None
         route = parse_route(topic, response.body)

@@ -28,7 +28,7 @@ from kerolox.client.reader import Reader
 from kerolox.client.routes import CLUSTER, MAX_QUEUES_PER_GROUP, Queue, Route
 from kerolox.client.session import Session
 from kerolox.client.tasks import Tasks, now, pauses, wait_for_event
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.errors import KeroloxError, ProtocolError
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import RETRY_PREFIX
@@ -218,10 +218,13 @@ class Feed:
         if not led:
             raise Unreachable("the cluster has no master; see `kerolox cluster status`")
         body = {"clientId": "python", "group": self.group, "subscriptionData": filter.describe(topic, 0)}
-        request, action = Command(Request.CHECK_FILTER, body=orjson.dumps(body)), "use this SQL filter"
-        answers = (Response.SUCCESS, Response.BAD_SUBSCRIPTION, Response.SYSTEM_ERROR)
+        request, action = (
+            Command(RequestCode.CHECK_CLIENT_CONFIG, body=orjson.dumps(body)),
+            "use this SQL filter",
+        )
+        answers = (ResponseCode.SUCCESS, ResponseCode.SUBSCRIPTION_PARSE_FAILED, ResponseCode.SYSTEM_ERROR)
         response = await self.masters.insist(CLUSTER, led[0], request, action, deadline, answers=answers)
-        if response.code != Response.SUCCESS:
+        if response.code != ResponseCode.SUCCESS:
             raise InvalidArgument(str(refusal(response, action)))
 
     async def _review_once(self, review: Review, deadline: float) -> bool:
@@ -275,7 +278,7 @@ class Feed:
                 await self.reader.pull(cursor, cursor.pulled_to, self.filters[cursor.topic])
                 self._note_answer()
             except KeroloxError as fault:
-                if isinstance(fault, Refused) and fault.code == Response.NO_SUCH_TOPIC:
+                if isinstance(fault, Refused) and fault.code == ResponseCode.TOPIC_NOT_EXIST:
                     cursor.topic_deleted = True  # Our offsets would be wrong for a new topic of this name.
                     self._first_seen[cursor.topic] = ()
                 else:
@@ -303,5 +306,5 @@ class Feed:
 
 def is_lasting(fault: KeroloxError) -> bool:
     if isinstance(fault, Refused):
-        return fault.code not in PASSING_CODES and fault.code != Response.NO_SUCH_TOPIC
+        return fault.code not in PASSING_CODES and fault.code != ResponseCode.TOPIC_NOT_EXIST
     return isinstance(fault, ProtocolError | InvalidArgument)

@@ -13,7 +13,7 @@ from kerolox.client.connection import DEAD_AFTER_S
 from kerolox.client.feed import Feed, Place
 from kerolox.client.routes import Queue
 from kerolox.client.tasks import gather_faults, now
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import Command
 
@@ -35,19 +35,19 @@ class Locks:
 
     async def take(self, places: Collection[Place]) -> None:
         """Take or renew. Where no answer comes, a lock runs its time."""
-        await self._ask_each_group(Request.LOCK, places)
+        await self._ask_each_group(RequestCode.LOCK_BATCH_MQ, places)
 
     async def give_up(self, places: Collection[Place]) -> None:
         """Kerolox frees a lock at once only over the connection that last took it, so it is renewed first."""
         await self.take([place for place in places if self.holds(place)])
         for place in places:
             self._until.pop(place, None)
-        await self._ask_each_group(Request.UNLOCK, places)
+        await self._ask_each_group(RequestCode.UNLOCK_BATCH_MQ, places)
 
     async def give_up_all_but(self, kept: Collection[Place]) -> None:
         await self.give_up([place for place in self._until if place not in kept])
 
-    async def _ask_each_group(self, code: Request, places: Collection[Place]) -> None:
+    async def _ask_each_group(self, code: RequestCode, places: Collection[Place]) -> None:
         by_group: dict[str, list[Place]] = defaultdict(list)
         for place in places:
             by_group[place[1].group].append(place)
@@ -55,14 +55,14 @@ class Locks:
             if fault:
                 self._feed.note_fault(fault)
 
-    async def _ask(self, code: Request, group: str, places: list[Place]) -> None:
+    async def _ask(self, code: RequestCode, group: str, places: list[Place]) -> None:
         feed, until = self._feed, time.monotonic() + TRUSTED_FOR_S
         queues = [{"topic": topic, "brokerName": group, "queueId": queue.id} for topic, queue in places]
         body = {"consumerGroup": feed.group, "clientId": self._client_id, "mqSet": queues}
         request = Command(code, {"bname": group}, orjson.dumps(body))
         action = f"{code.name.lower()} queues for {feed.group!r}"
         response = await feed.masters.insist(places[0][0], group, request, action, now() + DEAD_AFTER_S)
-        if code == Request.LOCK:
+        if code == RequestCode.LOCK_BATCH_MQ:
             granted = _parse_granted(response.body)
             for place in places:
                 if place in granted:

@@ -7,7 +7,7 @@ from kerolox.client.errors import refusal
 from kerolox.client.message import Message
 from kerolox.client.session import Session
 from kerolox.client.tasks import gather_faults
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.errors import KeroloxError, ProtocolError
 from kerolox.protocol.frames import Command
 from kerolox.protocol.message_id import MessageId
@@ -31,7 +31,7 @@ async def find_by_id(session: Session, topic: str, id: str) -> Message | None:
     found, fault = await _ask_all(session, topic, request, lambda each: each.unique_id == id)
     with suppress(ProtocolError):
         if not found and (log_offset := MessageId.parse(id).log_offset) <= _END_OF_TIME:
-            request = Command(Request.FIND_BY_OFFSET, {"topic": topic, "offset": str(log_offset)})
+            request = Command(RequestCode.VIEW_MESSAGE_BY_ID, {"topic": topic, "offset": str(log_offset)})
             found, later_fault = await _ask_all(session, topic, request, lambda each: each.id == id.upper())
             fault = fault or later_fault
     if fault and not found:
@@ -42,7 +42,7 @@ async def find_by_id(session: Session, topic: str, id: str) -> Message | None:
 def _key_query(topic: str, key: str) -> Command:
     span = {"beginTimestamp": "0", "endTimestamp": str(_END_OF_TIME)}
     return Command(
-        Request.FIND_BY_KEY, {"topic": topic, "key": key, "maxNum": str(MAX_FOUND_PER_GROUP)} | span
+        RequestCode.QUERY_MESSAGE, {"topic": topic, "key": key, "maxNum": str(MAX_FOUND_PER_GROUP)} | span
     )
 
 
@@ -52,20 +52,24 @@ async def _ask_all(
     """Return the messages, oldest first, and what kept a replica group from answering."""
     deadline, action = session.deadline(), f"search {topic!r}"
     # A position where no record starts gets code 1, or from RocketMQ perhaps whatever bytes lie there.
-    by_position = request.code == Request.FIND_BY_OFFSET
-    answers = (Response.SUCCESS, Response.NOT_FOUND, *([Response.SYSTEM_ERROR] if by_position else []))
+    by_position = request.code == RequestCode.VIEW_MESSAGE_BY_ID
+    answers = (
+        ResponseCode.SUCCESS,
+        ResponseCode.QUERY_NOT_FOUND,
+        *([ResponseCode.SYSTEM_ERROR] if by_position else []),
+    )
     found: list[Message] = []
 
     async def ask(group: str) -> None:
         own = Command(request.code, request.fields | {"bname": group})
         response = await session.masters.insist(topic, group, own, action, deadline, answers=answers)
-        if response.code == Response.SUCCESS:
+        if response.code == ResponseCode.SUCCESS:
             with suppress(*([ProtocolError] if by_position else [])):
                 found.extend(Message(record, group) for record in decode_records(response.body))
 
     route = await session.directory.route(topic, deadline)
     if route is None:
-        raise refusal(Command(int(Response.NO_SUCH_TOPIC), remark="there is no such topic"), action)
+        raise refusal(Command(int(ResponseCode.TOPIC_NOT_EXIST), remark="there is no such topic"), action)
     faults = await gather_faults(map(ask, route.masters))
     wanted = (each for each in found if each.topic == topic and is_wanted(each))  # Hashes collide.
     in_order = sorted(wanted, key=lambda each: (each.store_ms, each.id))

@@ -16,7 +16,7 @@ from kerolox.client.pool import Pool
 from kerolox.client.routes import Route
 from kerolox.client.tasks import Tasks, now, pauses
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.errors import KeroloxError, ProtocolError
 from kerolox.protocol.frames import Command
 
@@ -28,9 +28,22 @@ SHUN_S = 3.0  # How long producers prefer other replica groups to one that faile
 
 GO_AWAY = 1500
 PASSING_CODES = frozenset(
-    {Response.SYSTEM_ERROR, Response.BUSY, Response.UNAVAILABLE, Response.FLOW_CONTROL, GO_AWAY}
+    {
+        ResponseCode.SYSTEM_ERROR,
+        ResponseCode.SYSTEM_BUSY,
+        ResponseCode.SERVICE_NOT_AVAILABLE,
+        ResponseCode.FLOW_CONTROL,
+        GO_AWAY,
+    }
 )
-_CHANGES = frozenset({Request.COMMIT_OFFSET, Request.PUT_TOPIC, Request.DELETE_TOPIC, Request.RECALL})
+_CHANGES = frozenset(
+    {
+        RequestCode.UPDATE_CONSUMER_OFFSET,
+        RequestCode.UPDATE_AND_CREATE_TOPIC,
+        RequestCode.DELETE_TOPIC_IN_BROKER,
+        RequestCode.RECALL_MESSAGE,
+    }
+)
 
 
 class Masters:
@@ -77,7 +90,7 @@ class Masters:
         action: str,
         deadline: float,
         *,
-        answers: Collection[int] = (Response.SUCCESS,),
+        answers: Collection[int] = (ResponseCode.SUCCESS,),
         try_s: float = DEAD_AFTER_S,
         once: bool = False,
     ) -> Command:
@@ -96,12 +109,12 @@ class Masters:
                 else:
                     route = await self.directory.route(topic, deadline)
                 if route is None:
-                    response = Command(Response.NO_SUCH_TOPIC, remark=f"there is no topic {topic!r}")
+                    response = Command(ResponseCode.TOPIC_NOT_EXIST, remark=f"there is no topic {topic!r}")
                 else:
                     response = await self.call(route, group, request, min(deadline, now() + try_s))
                 if response.code in answers:
                     return response
-                in_doubt |= response.code == Response.SYSTEM_ERROR
+                in_doubt |= response.code == ResponseCode.SYSTEM_ERROR
                 raise refusal(response, action)
             except Refused as refused:
                 if refused.code not in PASSING_CODES:

@@ -12,7 +12,7 @@ from kerolox.client.feed import REVIEW_EVERY_S, Feed
 from kerolox.client.presence import new_client_id
 from kerolox.client.routes import Route, parse_members
 from kerolox.client.tasks import gather_faults, now
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 
 LEAVE_TIMEOUT_S = 0.5  # Closing the socket says the same, a moment later.
@@ -52,12 +52,15 @@ class Membership:
         response = await feed.masters.insist(
             topic,
             group,
-            Command(Request.GROUP_MEMBERS, {"consumerGroup": feed.group}),
+            Command(RequestCode.GET_CONSUMER_LIST_BY_GROUP, {"consumerGroup": feed.group}),
             f"list the members of {feed.group!r}",
             now() + DEAD_AFTER_S,
-            answers=(Response.SUCCESS, Response.SYSTEM_ERROR),  # The second means that there are none.
+            answers=(
+                ResponseCode.SUCCESS,
+                ResponseCode.SYSTEM_ERROR,
+            ),  # The second means that there are none.
         )
-        members = parse_members(response.body) if response.code == Response.SUCCESS else []
+        members = parse_members(response.body) if response.code == ResponseCode.SUCCESS else []
         if self.client_id not in members:
             self._heartbeat_at = 0.0
             raise Unreachable(f"the master does not yet list this consumer in the group {feed.group!r}")
@@ -66,7 +69,7 @@ class Membership:
     async def leave(self) -> None:
         fields = {"clientID": self.client_id, "consumerGroup": self._feed.group}
         await gather_faults(
-            connection.call(Command(Request.LEAVE, fields), timeout_s=LEAVE_TIMEOUT_S)
+            connection.call(Command(RequestCode.UNREGISTER_CLIENT, fields), timeout_s=LEAVE_TIMEOUT_S)
             for connection in self._feed.masters.pool.connections.values()
         )
 
@@ -81,7 +84,7 @@ class Membership:
             "subscriptionDataSet": [each.describe(topic, self._since_ms) for topic, each in filters.items()],
         }
         body = {"clientID": self.client_id, "producerDataSet": [], "consumerDataSet": [consumer]}
-        return Command(Request.HEARTBEAT, body=orjson.dumps(body))
+        return Command(RequestCode.HEART_BEAT, body=orjson.dumps(body))
 
     def _adopt(self, connection: Connection) -> None:
         connection.on_request = partial(self._on_request, connection)
@@ -94,7 +97,7 @@ class Membership:
         self._feed.review_due.set()
 
     def _on_request(self, connection: Connection, request: Command) -> None:
-        if request.code == Request.MEMBERS_CHANGED:
+        if request.code == RequestCode.NOTIFY_CONSUMER_IDS_CHANGED:
             self._feed.review_due.set()
         else:
             connection.decline(request)

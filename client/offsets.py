@@ -11,7 +11,7 @@ from kerolox.client.feed import Feed
 from kerolox.client.masters import number_in
 from kerolox.client.prefetch import Cursor
 from kerolox.client.tasks import now
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.errors import KeroloxError
 
 COMMIT_EVERY_S = 1.0
@@ -30,12 +30,12 @@ class Offsets:
         response = await feed.masters.insist(
             cursor.topic,
             cursor.queue.group,
-            feed.reader.request(Request.READ_OFFSET, cursor, setZeroIfNotFound="false"),
+            feed.reader.request(RequestCode.QUERY_CONSUMER_OFFSET, cursor, setZeroIfNotFound="false"),
             f"read the offsets of {feed.group!r}",
             feed.session.deadline(),
-            answers=(Response.SUCCESS, Response.NOT_FOUND),
+            answers=(ResponseCode.SUCCESS, ResponseCode.QUERY_NOT_FOUND),
         )
-        if response.code == Response.SUCCESS:
+        if response.code == ResponseCode.SUCCESS:
             cursor.committed = number_in(response, "offset")
             return cursor.committed
         offset = await feed.starting_offset(cursor)
@@ -85,9 +85,9 @@ class Offsets:
         await feed.masters.insist(
             cursor.topic,
             cursor.queue.group,
-            feed.reader.request(Request.COMMIT_OFFSET, cursor, commitOffset=offset),
+            feed.reader.request(RequestCode.UPDATE_CONSUMER_OFFSET, cursor, commitOffset=offset),
             f"commit the progress of {feed.group!r} in {cursor.topic!r}",
             deadline,
-            answers=(Response.SUCCESS, Response.NO_SUCH_TOPIC),  # A deleted topic needs no offsets.
+            answers=(ResponseCode.SUCCESS, ResponseCode.TOPIC_NOT_EXIST),  # A deleted topic needs no offsets.
         )
         cursor.committed = offset

@@ -15,7 +15,7 @@ from kerolox.client.errors import Unreachable
 from kerolox.client.masters import Masters
 from kerolox.client.routes import CLUSTER
 from kerolox.client.tasks import Tasks, gather_faults, now, wait_for_event
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.frames import Command
 
@@ -87,7 +87,7 @@ class Presence:
         body = orjson.dumps({"clientID": self.client_id, "producerDataSet": groups, "consumerDataSet": []})
         action = f"join the producer group {self._group!r}"
         faults = await gather_faults(
-            self.masters.insist(CLUSTER, group, Command(Request.HEARTBEAT, body=body), action, deadline)
+            self.masters.insist(CLUSTER, group, Command(RequestCode.HEART_BEAT, body=body), action, deadline)
             for group, master in cluster.masters.items()
             if master
         )

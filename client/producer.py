@@ -16,7 +16,7 @@ from kerolox.client.replies import CORRELATION_ID, REPLY_TO
 from kerolox.client.routes import CLUSTER
 from kerolox.client.session import Session
 from kerolox.client.unique_ids import new_unique_id
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.compression import expand_body
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import REPLY_SUFFIX
@@ -62,7 +62,7 @@ class Producer:
         self._session.check_open()
         topic, group = _read_handle(handle)
         fields = {"producerGroup": "kerolox-python", "topic": topic, "bname": group}
-        request = Command(Request.RECALL, fields | {"recallHandle": str(handle)})
+        request = Command(RequestCode.RECALL_MESSAGE, fields | {"recallHandle": str(handle)})
         action = f"recall a message of {topic!r}"
         await self._session.masters.insist(topic, group, request, action, self._session.deadline())
 
@@ -105,12 +105,12 @@ class Producer:
         )
         # The sender is known at least to the replica group that took its request.
         request = send_request([reply], message.replica_group, queue_id=0)
-        request.code, action = Request.REPLY_COMPACT, f"reply to {message!r}"
-        answers = (Response.SUCCESS, Response.SYSTEM_ERROR)  # The second: the sender has gone.
+        request.code, action = RequestCode.SEND_REPLY_MESSAGE_V2, f"reply to {message!r}"
+        answers = (ResponseCode.SUCCESS, ResponseCode.SYSTEM_ERROR)  # The second: the sender has gone.
         response = await self._session.masters.insist(
             CLUSTER, message.replica_group, request, action, self._session.deadline(), answers=answers
         )
-        return response.code == Response.SUCCESS
+        return response.code == ResponseCode.SUCCESS
 
 
 def _read_handle(handle: str | None) -> tuple[str, str]:

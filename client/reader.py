@@ -8,7 +8,7 @@ from kerolox.client.connection import DEAD_AFTER_S
 from kerolox.client.masters import Masters, number_in
 from kerolox.client.prefetch import MESSAGES_PER_PULL, Cursor, Prefetch
 from kerolox.client.tasks import now
-from kerolox.protocol.codes import PULL_HAS_FILTER, PULL_MAY_WAIT, SEEK, Request, Response
+from kerolox.protocol.codes import PULL_HAS_FILTER, PULL_MAY_WAIT, SEEK, RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.light_queues import LIGHT_PREFIX, light_offset
 from kerolox.protocol.record import QueueOffset, decode_records
@@ -19,7 +19,12 @@ LONG_POLL_S = 15
 PULL_TIMEOUT_S = LONG_POLL_S + 5 + DEAD_AFTER_S  # RocketMQ looks for expired polls every 5 s.
 SHORTEST_EMPTY_PULL_S = 0.05  # Never spin on instant, empty answers.
 
-_PULL_ANSWERS = (Response.SUCCESS, Response.NO_NEW_MESSAGE, Response.NO_MATCH, Response.OFFSET_MOVED)
+_PULL_ANSWERS = (
+    ResponseCode.SUCCESS,
+    ResponseCode.PULL_NOT_FOUND,
+    ResponseCode.PULL_RETRY_IMMEDIATELY,
+    ResponseCode.PULL_OFFSET_MOVED,
+)
 
 
 class Reader:
@@ -28,17 +33,19 @@ class Reader:
         self._prefetch = prefetch
         self._group = group
 
-    def request(self, code: Request, cursor: Cursor, **fields: object) -> Command:
+    def request(self, code: RequestCode, cursor: Cursor, **fields: object) -> Command:
         queue = cursor.queue
         fields.update(consumerGroup=self._group, topic=cursor.topic, queueId=queue.id, bname=queue.group)
         return Command(code, {name: str(value) for name, value in fields.items()})
 
     async def offset_at(self, cursor: Cursor, place: Start, deadline: float) -> int:
         if isinstance(place, str):
-            request = self.request(Request.MAX_OFFSET if place == "latest" else Request.MIN_OFFSET, cursor)
+            request = self.request(
+                RequestCode.GET_MAX_OFFSET if place == "latest" else RequestCode.GET_MIN_OFFSET, cursor
+            )
         else:
             request = self.request(
-                Request.OFFSET_AT_TIME, cursor, timestamp=max(0, epoch_ms(place, "a time"))
+                RequestCode.SEARCH_OFFSET_BY_TIMESTAMP, cursor, timestamp=max(0, epoch_ms(place, "a time"))
             )
         action = f"find where to start in {cursor.topic!r}"
         response = await self._masters.insist(cursor.topic, cursor.queue.group, request, action, deadline)
@@ -46,7 +53,7 @@ class Reader:
 
     async def pull(self, cursor: Cursor, offset: int, filter: Filter) -> None:
         request = self.request(
-            Request.PULL,
+            RequestCode.PULL_MESSAGE,
             cursor,
             queueOffset=offset,
             maxMsgNums=MESSAGES_PER_PULL,
@@ -68,12 +75,12 @@ class Reader:
             try_s=PULL_TIMEOUT_S,
         )
         next_offset = number_in(response, "nextBeginOffset")
-        if response.code == Response.OFFSET_MOVED:
+        if response.code == ResponseCode.PULL_OFFSET_MOVED:
             await self._follow_move(cursor, offset, next_offset, response)
         elif next_offset == offset:
             await asyncio.sleep(asked_at + SHORTEST_EMPTY_PULL_S - now())
         else:
-            records = decode_records(response.body) if response.code == Response.SUCCESS else []
+            records = decode_records(response.body) if response.code == ResponseCode.SUCCESS else []
             if filter.tags:  # RocketMQ compares only the tags' hashes.
                 records = [record for record in records if record.tag in filter.tags]
             if cursor.topic.startswith(LIGHT_PREFIX):  # Its records carry their offsets in the parent topic.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from kerolox.client.connection import Connection
 from kerolox.client.directory import Directory
 from kerolox.client.presence import Presence
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.properties import decode_properties
 
@@ -17,7 +17,9 @@ REPLY_TO = "REPLY_TO_CLIENT"
 
 class Replies:
     def __init__(self, directory: Directory) -> None:
-        self.presence = Presence(directory, "kerolox-python", Request.PUSH_REPLY, self._on_reply)
+        self.presence = Presence(
+            directory, "kerolox-python", RequestCode.PUSH_REPLY_MESSAGE_TO_CLIENT, self._on_reply
+        )
         self._waiting: dict[str, asyncio.Future[Command]] = {}
 
     @contextmanager
@@ -33,4 +35,4 @@ class Replies:
         reply = self._waiting.get(properties.get(CORRELATION_ID, ""))
         if reply and not reply.done():
             reply.set_result(push)
-        connection.answer(push, Response.SUCCESS)
+        connection.answer(push, ResponseCode.SUCCESS)

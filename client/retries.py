@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from kerolox.client.errors import InvalidArgument
 from kerolox.client.feed import Feed, is_lasting
 from kerolox.client.message import Message
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import DELAY_LEVELS_S
@@ -73,7 +73,10 @@ class Retries:
             "maxReconsumeTimes": str(len(self._delays_s)),
             "bname": message.replica_group,
         }
-        request, action = Command(Request.SEND_BACK, fields), f"give {message!r} back to the broker"
+        request, action = (
+            Command(RequestCode.CONSUMER_SEND_MSG_BACK, fields),
+            f"give {message!r} back to the broker",
+        )
         try:
             await feed.masters.insist(topic, message.replica_group, request, action, feed.session.deadline())
         except BaseException as fault:

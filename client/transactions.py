@@ -20,7 +20,7 @@ from kerolox.client.outgoing import Body, MessageOptions, compose
 from kerolox.client.presence import Presence
 from kerolox.client.session import Session
 from kerolox.client.tasks import DRAIN_POLL_S, Tasks, now
-from kerolox.protocol.codes import TRANSACTION_COMMIT, TRANSACTION_PREPARED, TRANSACTION_ROLLBACK, Request
+from kerolox.protocol.codes import TRANSACTION_COMMIT, TRANSACTION_PREPARED, TRANSACTION_ROLLBACK, RequestCode
 from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.frames import Command
 from kerolox.protocol.message_id import MessageId
@@ -41,7 +41,9 @@ class Transactions:
         self._session = session
         self._group = group
         self._check = check
-        self._presence = Presence(session.directory, group, Request.CHECK_TRANSACTION, self._on_check)
+        self._presence = Presence(
+            session.directory, group, RequestCode.CHECK_TRANSACTION_STATE, self._on_check
+        )
         self._undecided: set[str] = set()  # The unique ids of the blocks that run now.
         self._checking: set[str] = set()
         self._checking_bytes = 0
@@ -141,7 +143,7 @@ class Transactions:
             "msgId": unique_id,
             "transactionId": unique_id,
         }
-        return Command(Request.END_TRANSACTION, fields | place)
+        return Command(RequestCode.END_TRANSACTION, fields | place)
 
     def _on_check(self, connection: Connection, request: Command) -> None:
         try:

@@ -9,22 +9,22 @@ from dataclasses import replace
 from ssl import SSLContext
 from typing import Any, TypeVar
 
-from kerolox.node.config import ClusterConfig
-from kerolox.node.connections import ClientConnection
-from kerolox.node.credentials import load_credentials
-from kerolox.node.figures import Figures
-from kerolox.node.finder import Found
-from kerolox.node.gathering import gather
-from kerolox.node.layout import Layout
-from kerolox.node.member import Member
-from kerolox.node.operations.answers import HazardPage
-from kerolox.node.operations.hazards import single_disks
-from kerolox.node.operations.questions import MAX_LIMIT, ListHazards, Question
-from kerolox.node.refusals import Refusal
-from kerolox.node.status import Insight, describe_cluster
-from kerolox.node.tls_listener import Factory, serving_tls
+from kerolox.node.broker.counters import Figures
+from kerolox.node.broker.errors import Refusal
+from kerolox.node.cluster.fan_out import gather
+from kerolox.node.cluster.id_lookup import Found
+from kerolox.node.cluster.layout import Layout
+from kerolox.node.cluster.member import Member
+from kerolox.node.cluster.status import Insight, describe_cluster
+from kerolox.node.config.credentials import load_credentials
+from kerolox.node.config.model import ClusterConfig
+from kerolox.node.operations.requests import MAX_LIMIT, ListHazards, Question
+from kerolox.node.operations.results import HazardPage
+from kerolox.node.operations.warnings import single_disks
+from kerolox.node.remoting.connections import ClientConnection
+from kerolox.node.remoting.tls_listener import Factory, serving_tls
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Response
+from kerolox.protocol.codes import ResponseCode
 from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.frames import Command
 from kerolox.protocol.message_id import MessageId
@@ -160,7 +160,7 @@ class Node:
 
     def _running(self) -> Member:
         if self.member is None:
-            raise Refusal(Response.UNAVAILABLE, "starting", _STARTING, "Retry in a moment")
+            raise Refusal(ResponseCode.SERVICE_NOT_AVAILABLE, "starting", _STARTING, "Retry in a moment")
         return self.member
 
     async def _serve(self, resources: AsyncExitStack) -> None:

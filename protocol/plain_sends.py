@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import MAX_BODY_BYTES
 
@@ -60,7 +60,7 @@ class _LongHeader(_Header, gc=False):
 # By how a header begins, as Java, Go and we write it. Without `strict`, numbers are read from their text.
 _PARSERS = {
     (b'{"code":%d,' % code)[:_OPENING_BYTES]: (int(code), msgspec.json.Decoder(kind, strict=False).decode)
-    for code, kind in ((Request.SEND_COMPACT, _Header), (Request.SEND, _LongHeader))
+    for code, kind in ((RequestCode.SEND_MESSAGE_V2, _Header), (RequestCode.SEND_MESSAGE, _LongHeader))
 }
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from kerolox.store.disk import Disk, File
 from kerolox.store.errors import StoreError
-from kerolox.store.marks import Marks, MarksFile
-from kerolox.store.segments import Segments, size_of
+from kerolox.store.log.marks import Marks, MarksFile
+from kerolox.store.log.segments import Segments, size_of
 from kerolox.store.small_file import GarbledFile, SmallFile
 
 FORMAT_VERSION = 1

@@ -12,28 +12,28 @@ from functools import partial
 from pathlib import Path
 
 from kerolox.store import directory
-from kerolox.store.checkpoint import checkpoint_file
-from kerolox.store.chunks import Chunk
+from kerolox.store.components import Hooks, Parts, Progress
 from kerolox.store.disk import File
 from kerolox.store.errors import DamagedLog, Expired, StoreError
 from kerolox.store.health import Health
 from kerolox.store.host import Host
-from kerolox.store.log_repair import Fetch, Unconfirmed
-from kerolox.store.marks import Marks
-from kerolox.store.origin import Origin, write_origin
-from kerolox.store.parked_reader import ParkedReader
-from kerolox.store.parked_records import Outcome, Parked
-from kerolox.store.parked_table import ParkedTable
+from kerolox.store.log.chunks import Chunk
+from kerolox.store.log.marks import Marks
+from kerolox.store.log.origin import Origin, write_origin
+from kerolox.store.log.recovery import RecoveryReport, recover
+from kerolox.store.log.repair import Fetch, Unconfirmed
+from kerolox.store.log.segments import Segments, file_name
+from kerolox.store.log.writer import Writer
 from kerolox.store.parking import Parking
-from kerolox.store.parts import Hooks, Parts, Progress
-from kerolox.store.reader import Pulled
-from kerolox.store.recovery import RecoveryReport, recover
-from kerolox.store.retention import retain
-from kerolox.store.segments import Segments, file_name
 from kerolox.store.settings import StoreSettings
-from kerolox.store.state import State
+from kerolox.store.upkeep.retention import retain
+from kerolox.store.views.checkpoint import checkpoint_file
+from kerolox.store.views.parked_reader import ParkedReader
+from kerolox.store.views.parked_records import Outcome, Parked
+from kerolox.store.views.parked_table import ParkedTable
+from kerolox.store.views.reader import Pulled
+from kerolox.store.views.tables import State
 from kerolox.store.workers import Workers
-from kerolox.store.writer import Writer
 
 logger = logging.getLogger("kerolox.store")
 

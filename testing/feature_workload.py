@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.light_queues import MULTI_DISPATCH, light_offset
 from kerolox.protocol.limits import REPLY_SUFFIX, TEMPLATE_TOPIC
@@ -40,7 +40,7 @@ class FeatureWorkload:
         self._now = asyncio.get_running_loop().time
 
     def on_request(self, prober: Prober, request: Command) -> None:
-        if request.code == Request.PUSH_REPLY:
+        if request.code == RequestCode.PUSH_REPLY_MESSAGE_TO_CLIENT:
             self._history.replies_received.append(_number_in(request.body))
             prober.answer(request)
 
@@ -77,7 +77,7 @@ class FeatureWorkload:
             prober, queue = self._random.choice(self._probers), self._random.randrange(_LOCKED_QUEUES)
             queues, asked_at = [{"topic": TOPIC, "queueId": queue, "brokerName": ""}], self._now()
             body = orjson.dumps({"consumerGroup": _ORDERED_GROUP, "clientId": client, "mqSet": queues})
-            response = await _ask(prober, Command(Request.LOCK, body=body))
+            response = await _ask(prober, Command(RequestCode.LOCK_BATCH_MQ, body=body))
             if not (response and orjson.loads(response.body)["lockOKMQSet"]):
                 continue
             if queue not in holds or holds[queue].ended < self._now():
@@ -88,7 +88,7 @@ class FeatureWorkload:
                 await self._go_on()
                 hold = holds.pop(queue)
                 hold.ended = min(hold.ended, self._now())
-                await _ask(prober, Command(Request.UNLOCK, body=body))
+                await _ask(prober, Command(RequestCode.UNLOCK_BATCH_MQ, body=body))
 
     async def _fan_out(self) -> None:
         for number in count():
@@ -101,7 +101,7 @@ class FeatureWorkload:
                 "fifth": number % 5,
                 MULTI_DISPATCH: ",".join(names),
             }
-            request = _message(Request.SEND_COMPACT, FAN_TOPIC, number, properties)
+            request = _message(RequestCode.SEND_MESSAGE_V2, FAN_TOPIC, number, properties)
             if response := await _ask(self._random.choice(self._probers), request):
                 self._history.acknowledged[number] = MessageId.parse(response.fields["msgId"]).log_offset
 
@@ -118,7 +118,11 @@ class FeatureWorkload:
         request = pull_request(FAN_TOPIC if view == SQL_VIEW else view, PROBE_GROUP, 0, offset, wait_ms)
         if view == SQL_VIEW:
             request.fields |= {"subscription": SQL_FILTER, "expressionType": SQL92}
-        answers = (Response.NO_NEW_MESSAGE, Response.NO_MATCH, Response.OFFSET_MOVED)
+        answers = (
+            ResponseCode.PULL_NOT_FOUND,
+            ResponseCode.PULL_RETRY_IMMEDIATELY,
+            ResponseCode.PULL_OFFSET_MOVED,
+        )
         response = await _ask(prober, request, *answers)
         if response is None or prober not in self._probers:  # The load may have moved to other nodes.
             return None
@@ -127,7 +131,7 @@ class FeatureWorkload:
         if (next_offset := int(response.fields["nextBeginOffset"])) < offset:
             prober.last_failure = f"it says that {view} has no offset {offset}"
             return None
-        return Pulled(next_offset, at_end=response.code == Response.NO_NEW_MESSAGE)
+        return Pulled(next_offset, at_end=response.code == ResponseCode.PULL_NOT_FOUND)
 
     async def _reply(self) -> None:
         topic = None
@@ -135,24 +139,29 @@ class FeatureWorkload:
             if not await self._go_on(3):
                 return
             requester, responder = self._random.choice(self._probers), self._random.choice(self._probers)
-            if topic is None and (cluster := await _ask(responder, Command(Request.CLUSTER))):
+            if topic is None and (
+                cluster := await _ask(responder, Command(RequestCode.GET_BROKER_CLUSTER_INFO))
+            ):
                 topic = cluster.body.partition(b'"clusterAddrTable":{"')[2].partition(b'"')[0].decode()
             client = f"requester-{requester.name}"
             heartbeat = orjson.dumps({"clientID": client, "producerDataSet": [{"groupName": "chaos-asks"}]})
-            if topic and await _ask(requester, Command(Request.HEARTBEAT, body=heartbeat)):
+            if topic and await _ask(requester, Command(RequestCode.HEART_BEAT, body=heartbeat)):
                 reply = _message(
-                    Request.REPLY_COMPACT, topic + REPLY_SUFFIX, number, {"REPLY_TO_CLIENT": client}
+                    RequestCode.SEND_REPLY_MESSAGE_V2,
+                    topic + REPLY_SUFFIX,
+                    number,
+                    {"REPLY_TO_CLIENT": client},
                 )
                 if await _ask(responder, reply):
                     self._history.replies_acknowledged.append(number)
 
 
-async def _ask(prober: Prober, request: Command, *other_answers: Response) -> Command | None:
+async def _ask(prober: Prober, request: Command, *other_answers: ResponseCode) -> Command | None:
     _, response = await prober.request(request)
-    return response if response and response.code in (Response.SUCCESS, *other_answers) else None
+    return response if response and response.code in (ResponseCode.SUCCESS, *other_answers) else None
 
 
-def _message(code: Request, topic: str, number: int, properties: dict[str, Any]) -> Command:
+def _message(code: RequestCode, topic: str, number: int, properties: dict[str, Any]) -> Command:
     fields = {"a": "chaos", "b": topic, "c": TEMPLATE_TOPIC, "d": "1", "e": "0", "f": "0", "g": "0", "h": "0"}
     return Command(code, fields | {"i": encode_properties(properties).decode()}, b"%d" % number)
 

@@ -17,7 +17,7 @@ from kerolox.client.security import NO_SECURITY, Security
 from kerolox.protocol import codes
 from kerolox.protocol.address import Address
 from kerolox.protocol.batch import encode_batch
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import TEMPLATE_TOPIC
 from kerolox.protocol.message_id import MessageId
@@ -117,9 +117,9 @@ class Prober:
         fields = {"a": "chaos", "b": TOPIC, "c": TEMPLATE_TOPIC, "d": "4", "e": str(queue)}
         fields |= {"f": "0", "g": "0", "h": "0"}
         if count == 1:
-            request = Command(Request.SEND_COMPACT, fields | {"i": items[0][2].decode()}, items[0][1])
+            request = Command(RequestCode.SEND_MESSAGE_V2, fields | {"i": items[0][2].decode()}, items[0][1])
         else:
-            request = Command(Request.SEND_BATCH, fields | {"m": "true"}, encode_batch(items))
+            request = Command(RequestCode.SEND_BATCH_MESSAGE, fields | {"m": "true"}, encode_batch(items))
         outcome, response = await self._call(request)
         if response is None or outcome != Outcome.ACKNOWLEDGED:
             for serial in serials:
@@ -135,7 +135,7 @@ class Prober:
             return Outcome.NOT_STORED
         began, connection = self._now(), self._connection
         fields = {**_queue_fields(group, queue), "commitOffset": str(offset)}
-        outcome, _ = await self._call(Command(Request.COMMIT_OFFSET, fields))
+        outcome, _ = await self._call(Command(RequestCode.UPDATE_CONSUMER_OFFSET, fields))
         if group != PROBE_GROUP:
             self._history.commits.append(Commit(group, queue, offset, self._now(), outcome))
         if outcome == Outcome.ACKNOWLEDGED:
@@ -155,7 +155,10 @@ class Prober:
             "writeQueueNums": str(queues),
             "topicFilterType": "SINGLE_TAG",
         }
-        if await self._ask(Command(Request.PUT_TOPIC, fields), Response.SUCCESS) is None:
+        if (
+            await self._ask(Command(RequestCode.UPDATE_AND_CREATE_TOPIC, fields), ResponseCode.SUCCESS)
+            is None
+        ):
             return False
         self._history.topics_created.append(name)
         return True
@@ -167,11 +170,16 @@ class Prober:
     ) -> Pulled | None:
         """`reached_at` is when the caller learned that `offset` exists."""
         fresh_as_of = self.fresh_as_of
-        answers = (Response.SUCCESS, Response.NO_NEW_MESSAGE, Response.NO_MATCH, Response.OFFSET_MOVED)
+        answers = (
+            ResponseCode.SUCCESS,
+            ResponseCode.PULL_NOT_FOUND,
+            ResponseCode.PULL_RETRY_IMMEDIATELY,
+            ResponseCode.PULL_OFFSET_MOVED,
+        )
         response = await self._ask(pull_request(TOPIC, group, queue, offset, wait_ms), *answers)
         if response is None:
             return None
-        if response.code == Response.OFFSET_MOVED:
+        if response.code == ResponseCode.PULL_OFFSET_MOVED:
             if self._history.expired_below and offset < (first := int(response.fields["minOffset"])):
                 return Pulled(first, at_end=False)  # If it skips too much, the checker misses those.
             self._history.denials.append(Denial(queue, offset, reached_at, self.name, fresh_as_of))
@@ -188,14 +196,18 @@ class Prober:
             offset = record.queue_offset + 1
         if (next_offset := int(response.fields["nextBeginOffset"])) != offset:
             self._history.skips.append((queue, offset, next_offset))
-        return Pulled(next_offset, at_end=response.code == Response.NO_NEW_MESSAGE)
+        return Pulled(next_offset, at_end=response.code == ResponseCode.PULL_NOT_FOUND)
 
     async def read_offset(self, group: str, queue: int) -> bool:
         fresh_as_of = self.fresh_as_of
         fields = {**_queue_fields(group, queue), "setZeroIfNotFound": "false"}
-        response = await self._ask(Command(Request.READ_OFFSET, fields), Response.SUCCESS, Response.NOT_FOUND)
+        response = await self._ask(
+            Command(RequestCode.QUERY_CONSUMER_OFFSET, fields),
+            ResponseCode.SUCCESS,
+            ResponseCode.QUERY_NOT_FOUND,
+        )
         if response:
-            offset = int(response.fields["offset"]) if response.code == Response.SUCCESS else None
+            offset = int(response.fields["offset"]) if response.code == ResponseCode.SUCCESS else None
             self._history.offset_reads.append(OffsetRead(group, queue, offset, self.name, fresh_as_of))
         return response is not None
 
@@ -203,17 +215,22 @@ class Prober:
         """Find an acknowledged message by "id" or by "key"."""
         if by == "id":
             log_offset = log_offset_of(self._history.sends.place[serial])
-            request = Command(Request.FIND_BY_OFFSET, {"topic": TOPIC, "offset": str(log_offset)})
+            request = Command(RequestCode.VIEW_MESSAGE_BY_ID, {"topic": TOPIC, "offset": str(log_offset)})
         else:
             times = {"beginTimestamp": "0", "endTimestamp": str(2**63 - 1)}
             request = Command(
-                Request.FIND_BY_KEY, {"topic": TOPIC, "key": f"k{serial}", "maxNum": "8", **times}
+                RequestCode.QUERY_MESSAGE, {"topic": TOPIC, "key": f"k{serial}", "maxNum": "8", **times}
             )
         fresh_as_of = self.fresh_as_of
-        response = await self._ask(request, Response.SUCCESS, Response.NOT_FOUND, Response.SYSTEM_ERROR)
+        response = await self._ask(
+            request, ResponseCode.SUCCESS, ResponseCode.QUERY_NOT_FOUND, ResponseCode.SYSTEM_ERROR
+        )
         if response is None:
             return False
-        if response.code == Response.SYSTEM_ERROR and response.fields.get(codes.ERROR) != _NO_SUCH_MESSAGE:
+        if (
+            response.code == ResponseCode.SYSTEM_ERROR
+            and response.fields.get(codes.ERROR) != _NO_SUCH_MESSAGE
+        ):
             return False
         found = tuple(
             serial_found(record.body, record.topic, record.properties.get(KEYS)) if record else GARBLED
@@ -223,7 +240,9 @@ class Prober:
         return True
 
     async def list_topics(self) -> list[str] | None:
-        response = await self._ask(Command(Request.LIST_TOPICS), Response.SUCCESS)
+        response = await self._ask(
+            Command(RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER), ResponseCode.SUCCESS
+        )
         return list(orjson.loads(response.body)["topicList"]) if response else None
 
     # The connection
@@ -235,7 +254,7 @@ class Prober:
     def answer(self, request: Command) -> None:
         """Tell the broker that we have taken its request."""
         if self._connection:
-            self._connection._write(request.reply(Response.SUCCESS).encode())
+            self._connection._write(request.reply(ResponseCode.SUCCESS).encode())
 
     async def _connect(self) -> bool:
         if self._connection and not self._connection.closed:
@@ -253,7 +272,7 @@ class Prober:
                 self._connection_proven_at = -math.inf
         return True
 
-    async def _ask(self, request: Command, *answers: Response) -> Command | None:
+    async def _ask(self, request: Command, *answers: ResponseCode) -> Command | None:
         response = (await self.request(request))[1]
         return response if response and response.code in answers else None
 
@@ -265,11 +284,13 @@ class Prober:
         except (Unreachable, OutcomeUnknown) as fault:
             self.last_failure = str(fault)
             return Outcome.NOT_STORED if isinstance(fault, Unreachable) else Outcome.UNKNOWN, None
-        if response.code == Response.SUCCESS:
+        if response.code == ResponseCode.SUCCESS:
             return Outcome.ACKNOWLEDGED, response
         self.last_failure = f"code {response.code}: {response.remark}"
         said = response.fields.get(codes.OUTCOME)
-        refused = said == codes.NOT_STORED or (said is None and response.code == Response.UNAVAILABLE)
+        refused = said == codes.NOT_STORED or (
+            said is None and response.code == ResponseCode.SERVICE_NOT_AVAILABLE
+        )
         return Outcome.NOT_STORED if refused else Outcome.UNKNOWN, response
 
 
@@ -284,7 +305,7 @@ def pull_request(topic: str, group: str, queue: int, offset: int, wait_ms: int) 
         "subVersion": "0",
         "commitOffset": "0",
     }
-    return Command(Request.PULL, fields)
+    return Command(RequestCode.PULL_MESSAGE, fields)
 
 
 def _queue_fields(group: str, queue: int) -> dict[str, str]:

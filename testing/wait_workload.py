@@ -12,7 +12,7 @@ from random import Random
 import orjson
 
 from kerolox.protocol import codes
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE_TOPIC
 from kerolox.protocol.properties import UNIQUE_KEY, encode_properties
@@ -85,7 +85,7 @@ class WaitWorkload:
             self._tasks = None
 
     def on_check(self, prober: Prober, request: Command) -> None:
-        if request.code == Request.CHECK_TRANSACTION and prober in self._probers:
+        if request.code == RequestCode.CHECK_TRANSACTION_STATE and prober in self._probers:
             serial = key_of(decode_records(request.body)[0]).serial
             if verb := self._decisions.get(serial):
                 self._start(partial(self._end, prober, serial, verb, request.fields))
@@ -152,7 +152,7 @@ class WaitWorkload:
             properties |= {"TRAN_MSG": "true", "PGROUP": GROUP}
             properties["CHECK_IMMUNITY_TIME_IN_SECONDS"] = self._random.choice("0016")
             body = orjson.dumps({"clientID": GROUP, "producerDataSet": [{"groupName": GROUP}]})
-            await prober.request(Command(Request.HEARTBEAT, {}, body))
+            await prober.request(Command(RequestCode.HEART_BEAT, {}, body))
         elif kind == "delay":
             properties["DELAY"], wait_ms = "1", 1000
         else:
@@ -163,7 +163,7 @@ class WaitWorkload:
         fields["i"] = encode_properties(properties).decode()
         wait = self._waits.asked[WaitKey(serial)] = Wait(kind, WAIT_TOPIC, self._now() + wait_ms / 1000)
         wait.outcome, response = await prober.request(
-            Command(Request.SEND_COMPACT, fields, b"wait %d" % serial)
+            Command(RequestCode.SEND_MESSAGE_V2, fields, b"wait %d" % serial)
         )
         if response is None or wait.outcome != Outcome.ACKNOWLEDGED:
             return None
@@ -173,15 +173,15 @@ class WaitWorkload:
 
     async def _end(self, prober: Prober, serial: int, verb: Verb, receipt: dict[str, str]) -> bool:
         """Return whether the answer is final."""
-        request = Command(Request.RECALL, dict(receipt))
+        request = Command(RequestCode.RECALL_MESSAGE, dict(receipt))
         if verb != "recall":
             verdict = {"producerGroup": GROUP, "commitOrRollback": str(_VERDICTS[verb])}
-            request = Command(Request.END_TRANSACTION, receipt | verdict)
+            request = Command(RequestCode.END_TRANSACTION, receipt | verdict)
         self._waits.asked[WaitKey(serial)].endings.append(ending := Ending(verb))
         ending.outcome, response = await prober.request(request)
         if response is None or (response.code and response.fields.get(codes.ERROR) not in _FINAL_ERRORS):
             return False
-        if response.code == Response.SUCCESS:  # A denial may come from a master that has been cut off.
+        if response.code == ResponseCode.SUCCESS:  # A denial may come from a master that has been cut off.
             self._receipts.pop(serial, None)
         return True
 
@@ -206,7 +206,7 @@ class WaitWorkload:
         if self._waits.asked.setdefault(WaitKey(serial, tries + 1), wait) is wait:
             fields = {"group": GROUP, "offset": str(record.log_offset), "originMsgId": _unique_key(serial)}
             fields |= {"delayLevel": str(level), "maxReconsumeTimes": "1"}
-            wait.outcome, _ = await prober.request(Command(Request.SEND_BACK, fields))
+            wait.outcome, _ = await prober.request(Command(RequestCode.CONSUMER_SEND_MSG_BACK, fields))
 
     async def _drain(self, prober: Prober, topic: str) -> bool:
         while True:
@@ -221,10 +221,10 @@ class WaitWorkload:
         _, response = await prober.request(pull_request(topic, GROUP, 0, offset, wait_ms))
         if response is None or prober not in self._probers:  # The load may have moved to other nodes.
             return None
-        if response.code == Response.OFFSET_MOVED:  # What it skips is missed as lost.
+        if response.code == ResponseCode.PULL_OFFSET_MOVED:  # What it skips is missed as lost.
             self._positions[topic] = int(response.fields["nextBeginOffset"])
             return []
-        if response.code not in (Response.SUCCESS, Response.NO_NEW_MESSAGE):
+        if response.code not in (ResponseCode.SUCCESS, ResponseCode.PULL_NOT_FOUND):
             return None
         records = decode_records(response.body)
         for record in records:

@@ -11,7 +11,7 @@ from benchmarks.broker import call, create_topic, succeeded, wait_for
 from benchmarks.java import INSTALL_JAVA, has_java
 from benchmarks.rocketmq import BROKER_NAME, run_rocketmq
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 from kerolox.testing import LocalCluster
 
@@ -43,21 +43,24 @@ class Servers:
         return topic
 
     def route(self, topic):
-        return call(Address.parse(self.name_servers[0]), Command(Request.ROUTE, {"topic": topic}))
+        return call(
+            Address.parse(self.name_servers[0]), Command(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": topic})
+        )
 
     def wait_for_route(self, topic):
-        wait_for(f"the route of {topic}", lambda: self.route(topic).code == Response.SUCCESS)
+        wait_for(f"the route of {topic}", lambda: self.route(topic).code == ResponseCode.SUCCESS)
 
     def committed(self, group, topic):
         fields = [{"consumerGroup": group, "topic": topic, "queueId": str(queue)} for queue in range(QUEUES)]
-        answers = [call(self.master, Command(Request.READ_OFFSET, each)) for each in fields]
+        answers = [call(self.master, Command(RequestCode.QUERY_CONSUMER_OFFSET, each)) for each in fields]
         return sum(int(answer.fields.get("offset", 0)) for answer in answers)
 
     def stored(self, topic, queues=QUEUES):
         """How many messages the topic's queues have been given."""
         fields = [{"topic": topic, "queueId": str(queue)} for queue in range(queues)]
         return sum(
-            int(call(self.master, Command(Request.MAX_OFFSET, each)).fields["offset"]) for each in fields
+            int(call(self.master, Command(RequestCode.GET_MAX_OFFSET, each)).fields["offset"])
+            for each in fields
         )
 
     def new_group(self):
@@ -92,6 +95,8 @@ def lockable_queues(address, group, topic):
     """How many of them a stranger gets. It gives them back at once."""
     queues = [{"topic": topic, "brokerName": BROKER_NAME, "queueId": queue} for queue in range(QUEUES)]
     body = json.dumps({"consumerGroup": group, "clientId": "stranger", "mqSet": queues}).encode()
-    granted = json.loads(succeeded(call(address, Command(Request.LOCK, body=body))).body)["lockOKMQSet"]
-    succeeded(call(address, Command(Request.UNLOCK, body=body)))
+    granted = json.loads(succeeded(call(address, Command(RequestCode.LOCK_BATCH_MQ, body=body))).body)[
+        "lockOKMQSet"
+    ]
+    succeeded(call(address, Command(RequestCode.UNLOCK_BATCH_MQ, body=body)))
     return len(granted)

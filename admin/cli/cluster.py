@@ -9,7 +9,7 @@ from kerolox.admin.cli.options import Care, calls_api, risky
 from kerolox.admin.cli.output import Columns, Row, moment, print_json, print_line, print_rows, remark
 from kerolox.admin.paths import path_of
 from kerolox.admin.text import printable
-from kerolox.node.units import format_size
+from kerolox.node.config.units import format_size
 from kerolox.protocol.errors import KeroloxError
 
 if TYPE_CHECKING:

@@ -25,8 +25,8 @@ def command() -> None:
 def check(file: Path, as_json: bool) -> None:
     """Check FILE (default: ./cluster.toml), and the secrets and certificates that it names."""
     from kerolox.admin.banner import durability
-    from kerolox.node.config_file import load_config
-    from kerolox.node.credentials import load_credentials
+    from kerolox.node.config.credentials import load_credentials
+    from kerolox.node.config.loader import load_config
 
     cluster = load_config(file)
     load_credentials(cluster)

@@ -24,8 +24,8 @@ def command(file: Path | None) -> None:
 
     from kerolox.admin.supervisor import Supervisor
     from kerolox.admin.targets import LOCAL_FILE
-    from kerolox.node.config_file import load_config
-    from kerolox.node.credentials import load_credentials
+    from kerolox.node.config.credentials import load_credentials
+    from kerolox.node.config.loader import load_config
 
     file = file or write_sample_if_missing(LOCAL_FILE)
     cluster = load_config(file)

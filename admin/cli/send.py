@@ -32,7 +32,7 @@ _LAST_MS = 2**63 - 1  # The node says how far ahead is too far.
 
 
 def _delay(_ctx: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
-    from kerolox.node.units import parse_duration
+    from kerolox.node.config.units import parse_duration
 
     try:
         return None if text is None else min(parse_duration(text), _LAST_MS)

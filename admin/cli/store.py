@@ -20,7 +20,7 @@ from kerolox.admin.cli.output import (
 )
 from kerolox.admin.cli.progress import showing_progress
 from kerolox.admin.cli.store_inspect import inspect
-from kerolox.node.units import format_size
+from kerolox.node.config.units import format_size
 from kerolox.protocol.errors import KeroloxError
 
 if TYPE_CHECKING:

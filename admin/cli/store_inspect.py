@@ -20,7 +20,7 @@ from kerolox.admin.cli.output import (
     remark_if_more,
     with_text,
 )
-from kerolox.node.units import format_size
+from kerolox.node.config.units import format_size
 from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.message_id import MessageId
 

@@ -7,9 +7,9 @@ from msgspec import Meta, Struct, field
 
 from kerolox.admin.health import judge
 from kerolox.admin.http.replies import ApiError, started_node
-from kerolox.node.operations.answers import Answer, Hazard
-from kerolox.node.operations.questions import DryRun
-from kerolox.node.refusals import Refusal
+from kerolox.node.broker.errors import Refusal
+from kerolox.node.operations.requests import DryRun
+from kerolox.node.operations.results import Answer, Hazard
 from kerolox.replication.controller.orders import ELECT, RECOVER, REMOVE, Order, StepInDoubt
 from kerolox.replication.controller.steps import StepRefused
 

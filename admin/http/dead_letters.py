@@ -10,14 +10,14 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kerolox.admin.http.messages import IdText, MessageView, require_message, stream_page
 from kerolox.admin.http.replies import ApiError, started_node
+from kerolox.node.broker.errors import Refusal, quoted
+from kerolox.node.broker.retries import RETRY_TOPIC
 from kerolox.node.node import Node
-from kerolox.node.operations import questions
-from kerolox.node.operations.answers import Answer, RecordPage
+from kerolox.node.operations import requests as questions
 from kerolox.node.operations.paging import from_cursor, to_cursor
-from kerolox.node.operations.questions import GroupName, PositionText, Span
 from kerolox.node.operations.queues import split_records
-from kerolox.node.refusals import Refusal, quoted
-from kerolox.node.retries import RETRY_TOPIC
+from kerolox.node.operations.requests import GroupName, PositionText, Span
+from kerolox.node.operations.results import Answer, RecordPage
 from kerolox.protocol.codes import UNKNOWN
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX
 from kerolox.protocol.record import Record

@@ -11,16 +11,16 @@ from kerolox.admin.http.messages import IdText, require_message
 from kerolox.admin.http.replies import started_node
 from kerolox.admin.traces import Story, TraceEvent
 from kerolox.client import Message, UnreadableBody
-from kerolox.node.finder import Found
+from kerolox.node.cluster.id_lookup import Found
 from kerolox.node.node import Node
-from kerolox.node.operations import questions
-from kerolox.node.operations.answers import Answer, FatePage, ParkedState
+from kerolox.node.operations import requests as questions
 from kerolox.node.operations.copies import origin_of
+from kerolox.node.operations.results import Answer, FatePage, ParkedState
 from kerolox.protocol.address import Address
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, TRACE_TOPIC, group_name_fault
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.record import decode_records
-from kerolox.store.parked_records import Parked
+from kerolox.store.views.parked_records import Parked
 
 MAX_TRACE_RECORDS = 1000
 MAX_TRACE_S = 5.0

@@ -13,11 +13,11 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from kerolox.admin.http.limits import LOAD
 from kerolox.admin.http.replies import JSON_HEADERS, ApiError, json_reply, started_node
 from kerolox.client import Message, UnreadableBody
-from kerolox.node.finder import Found
-from kerolox.node.operations import questions
-from kerolox.node.operations.answers import Answer, RecordPage
-from kerolox.node.refusals import Refusal
-from kerolox.node.replica_groups import UNREACHABLE
+from kerolox.node.broker.errors import Refusal
+from kerolox.node.cluster.id_lookup import Found
+from kerolox.node.cluster.replica_groups import UNREACHABLE
+from kerolox.node.operations import requests as questions
+from kerolox.node.operations.results import Answer, RecordPage
 from kerolox.protocol.codes import COMPRESSED
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.message_id import MessageId

@@ -18,12 +18,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from kerolox.admin.health import judge, outages_of
 from kerolox.admin.http.replies import started_node
-from kerolox.node.figures import LATENCY_BOUNDS_S, Figures
+from kerolox.node.broker.counters import LATENCY_BOUNDS_S, Figures
 from kerolox.node.node import Node
-from kerolox.node.operations.answers import GroupSummary, Hazard, TopicSummary
-from kerolox.node.operations.questions import MAX_LIMIT, ListGroups, ListTopics
+from kerolox.node.operations.requests import MAX_LIMIT, ListGroups, ListTopics
+from kerolox.node.operations.results import GroupSummary, Hazard, TopicSummary
 from kerolox.protocol.errors import KeroloxError
-from kerolox.store.parked_records import Kind
+from kerolox.store.views.parked_records import Kind
 
 MASTER_TIMEOUT_S = 3.0
 MAX_ROWS = 10_000  # Of topics, and of groups. Past it `kerolox_master_figures_complete` is 0.

@@ -10,9 +10,9 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from kerolox.node.broker.errors import Refusal
 from kerolox.node.node import Node
-from kerolox.node.refusals import Refusal
-from kerolox.protocol.codes import Response
+from kerolox.protocol.codes import ResponseCode
 from kerolox.protocol.errors import KeroloxError
 
 log = logging.getLogger("kerolox.admin")
@@ -22,10 +22,10 @@ NODE = web.AppKey("node", Node)
 JSON_HEADERS = {"Content-Type": "application/json", "X-Content-Type-Options": "nosniff"}
 
 _STATUS_BY_CODE = {
-    Response.INVALID_PARAMETER: 400,
-    Response.ILLEGAL_MESSAGE: 400,
-    Response.BAD_SUBSCRIPTION: 400,
-    Response.NO_PERMISSION: 409,
+    ResponseCode.INVALID_PARAMETER: 400,
+    ResponseCode.MESSAGE_ILLEGAL: 400,
+    ResponseCode.SUBSCRIPTION_PARSE_FAILED: 400,
+    ResponseCode.NO_PERMISSION: 409,
 }
 _STATUS_BY_NAME = {"cannot_switch_over": 409, "system_topic": 409}
 

@@ -18,7 +18,7 @@ from msgspec.structs import FieldInfo
 
 from kerolox.admin.http import limits
 from kerolox.admin.http.replies import ApiError, json_reply
-from kerolox.node.refusals import quoted
+from kerolox.node.broker.errors import quoted
 
 _WHOLE_NUMBER = re.compile("-?[0-9]{1,20}")
 _PLACE_OF_FAULT = re.compile(r" - at `\$\.?(.*)`$")

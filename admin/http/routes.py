@@ -10,8 +10,8 @@ from kerolox.admin.http.messages import MessagePage
 from kerolox.admin.http.openapi import build_document
 from kerolox.admin.http.replies import started_node
 from kerolox.admin.http.route import Route
-from kerolox.node.operations import questions
-from kerolox.node.operations.questions import Question, answer_type
+from kerolox.node.operations import requests as questions
+from kerolox.node.operations.requests import Question, answer_type
 
 
 def _relayed(

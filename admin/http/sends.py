@@ -10,11 +10,11 @@ from kerolox.admin.http.replies import ApiError, started_node
 from kerolox.client import InvalidArgument
 from kerolox.client.arguments import message_body, message_properties
 from kerolox.client.unique_ids import new_unique_id
-from kerolox.node.gathering.joining import require_unambiguous
-from kerolox.node.operations.questions import Offset, QueueId, ReplicaGroupName, TopicName
-from kerolox.node.waits import DELAY, TIMERS, is_half
+from kerolox.node.broker.due_times import DELAY, TIMERS, is_half
+from kerolox.node.cluster.fan_out.joining import require_unambiguous
+from kerolox.node.operations.requests import Offset, QueueId, ReplicaGroupName, TopicName
 from kerolox.protocol.batch import Item, encode_batch
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import MAX_BODY_BYTES, REGION, TEMPLATE_TOPIC
 from kerolox.protocol.properties import encode_properties
@@ -91,7 +91,9 @@ async def send(request: web.Request, order: Send) -> Receipts:
     node = started_node(request)
     if order.replica_group is UNSET:
         require_unambiguous(node.replica_groups(), order.queue)
-    group, response = await node.send(Command(Request.SEND, fields, body), order.replica_group or None)
+    group, response = await node.send(
+        Command(RequestCode.SEND_MESSAGE, fields, body), order.replica_group or None
+    )
     answer = response.fields
     queue, first = int(answer["queueId"]), int(answer["queueOffset"])
     ids = zip(answer["msgId"].split(","), unique_ids, strict=True)

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from kerolox.node.appender import Appender
-from kerolox.node.depot import Depot
-from kerolox.node.groups import Groups
-from kerolox.node.offsets import Offsets
+from kerolox.node.broker.appender import Appender
+from kerolox.node.broker.errors import Refusal, quoted
+from kerolox.node.broker.groups import Groups
+from kerolox.node.broker.offsets import Offsets
+from kerolox.node.broker.pulls import Pulls
+from kerolox.node.broker.scheduler import Depot
+from kerolox.node.broker.topics import Catalog, Topic
 from kerolox.node.operations.paging import Pace
 from kerolox.node.operations.queues import TopicReader
-from kerolox.node.pulls import Pulls
-from kerolox.node.refusals import Refusal, quoted
-from kerolox.node.topics import Catalog, Topic
-from kerolox.protocol.codes import Response
+from kerolox.protocol.codes import ResponseCode
 from kerolox.store import Change, State, Store
 from kerolox.store.host import Host
 
@@ -41,7 +41,9 @@ class Context:
         if topic := self.catalog.find(self.state, name):
             return topic
         remedy = "Check its name against the list of topics, or create it"
-        raise Refusal(Response.NO_SUCH_TOPIC, "no_such_topic", f"there is no topic {quoted(name)}", remedy)
+        raise Refusal(
+            ResponseCode.TOPIC_NOT_EXIST, "no_such_topic", f"there is no topic {quoted(name)}", remedy
+        )
 
     def reader(self, topic: str, pace: Pace) -> TopicReader:
         return TopicReader(self.store, topic, pace)
@@ -58,4 +60,4 @@ class Plan(Generic[A]):
 
 
 def conflict(error: str, cause: str, remedy: str) -> Refusal:
-    return Refusal(Response.NO_PERMISSION, error, cause, remedy)
+    return Refusal(ResponseCode.NO_PERMISSION, error, cause, remedy)

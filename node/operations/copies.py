@@ -5,13 +5,14 @@ All copies share one unique key, so the key index finds them. Without it, only o
 
 from msgspec import UNSET
 
-from kerolox.node.operations import answers, questions
+from kerolox.node.broker.retries import ORIGIN_ID, RETRY_TOPIC
+from kerolox.node.operations import requests as questions
+from kerolox.node.operations import results as answers
 from kerolox.node.operations.context import Context
 from kerolox.node.operations.paging import Pace
-from kerolox.node.retries import ORIGIN_ID, RETRY_TOPIC
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from kerolox.protocol.record import Record, decode_records
-from kerolox.store.parked_records import SOURCE, Outcome, Parked
+from kerolox.store.views.parked_records import SOURCE, Outcome, Parked
 
 MAX_COPIES = 64  # Of one unique key in one topic. Only the newest copy of each message matters.
 MAX_COPIES_BYTES = 8 * 2**20

@@ -7,17 +7,18 @@ the copy, so that the letter may be sent twice, but a marked letter has always b
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from kerolox.node.operations import answers, questions
+from kerolox.node.broker.topics import resent_table
+from kerolox.node.operations import requests as questions
+from kerolox.node.operations import results as answers
 from kerolox.node.operations.context import Context, Plan
+from kerolox.node.operations.known_groups import Roster
 from kerolox.node.operations.paging import Pace
 from kerolox.node.operations.positions import parse_position
 from kerolox.node.operations.queues import Stored
-from kerolox.node.operations.roster import Roster
-from kerolox.node.topics import resent_table
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from kerolox.protocol.record import decode_records
 from kerolox.store import Change, Delete, Put
-from kerolox.store.parked_records import Message
+from kerolox.store.views.parked_records import Message
 
 BLOCK_LETTERS = 1024
 MAX_ORDER_LETTERS = 256  # They are staged in one turn of the loop.

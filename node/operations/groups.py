@@ -7,17 +7,18 @@ from typing import Any, Literal
 
 from msgspec import UNSET
 
-from kerolox.node.group_settings import GROUP_SETTINGS
-from kerolox.node.offsets import offset_key
-from kerolox.node.operations import answers, questions
+from kerolox.node.broker.errors import quoted
+from kerolox.node.broker.group_settings import GROUP_SETTINGS
+from kerolox.node.broker.offsets import offset_key
+from kerolox.node.broker.topics import no_such_queue, offsets_table, seeks_table
+from kerolox.node.operations import requests as questions
+from kerolox.node.operations import results as answers
 from kerolox.node.operations.context import Context, Plan, conflict
 from kerolox.node.operations.dead_letters import count_dead_letters
+from kerolox.node.operations.known_groups import GROUPS, Roster, takes
 from kerolox.node.operations.lag import age_ms, backlog, backlogs, oldest_unread
 from kerolox.node.operations.paging import Pace, cursor_after, from_cursor, names_after, to_cursor
 from kerolox.node.operations.positions import Position, parse_position
-from kerolox.node.operations.roster import GROUPS, Roster, takes
-from kerolox.node.refusals import quoted
-from kerolox.node.topics import no_such_queue, offsets_table, seeks_table
 from kerolox.protocol.address import Address
 from kerolox.protocol.limits import RETRY_PREFIX
 from kerolox.protocol.properties import decode_properties

@@ -8,8 +8,8 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from kerolox.node.operations.positions import Position
-from kerolox.node.operations.questions import LAST, Offset
 from kerolox.node.operations.queues import Stored, TopicReader
+from kerolox.node.operations.requests import LAST, Offset
 
 MAX_PAGE_BYTES = 4 * 2**20  # The last record may go past it.
 RUN_MESSAGES = 128

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from msgspec import UNSET
 
-from kerolox.node.heartbeats import Subscription
-from kerolox.node.operations.answers import RecordPage
+from kerolox.node.broker.errors import invalid
+from kerolox.node.broker.topics import data_version, no_such_queue
 from kerolox.node.operations.context import Context, conflict
 from kerolox.node.operations.merge import MAX_PAGE_BYTES, Merge, Place
 from kerolox.node.operations.paging import Pace, from_cursor, to_cursor
 from kerolox.node.operations.positions import EARLIEST, LATEST, Position, parse_position
-from kerolox.node.operations.questions import LAST, ListMessages, Offset, Search, Tail
 from kerolox.node.operations.queues import STEPS_PER_RECORD, Stored, queue_count, split_records
-from kerolox.node.refusals import invalid
-from kerolox.node.topics import data_version, no_such_queue
+from kerolox.node.operations.requests import LAST, ListMessages, Offset, Search, Tail
+from kerolox.node.operations.results import RecordPage
+from kerolox.node.remoting.heartbeats import Subscription
 from kerolox.protocol.limits import TRACE_TOPIC
 
 MAX_MERGES = 256

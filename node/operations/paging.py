@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from kerolox.node.refusals import Refusal, invalid, quoted
+from kerolox.node.broker.errors import Refusal, invalid, quoted
 
 T = TypeVar("T")
 

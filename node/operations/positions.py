@@ -5,9 +5,9 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
-from kerolox.node.operations.questions import LAST, POSITIONS, Offset
-from kerolox.node.refusals import invalid, quoted
-from kerolox.node.units import parse_duration
+from kerolox.node.broker.errors import invalid, quoted
+from kerolox.node.config.units import parse_duration
+from kerolox.node.operations.requests import LAST, POSITIONS, Offset
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 # In a URL, a zone's + that nobody encoded arrives as a space.

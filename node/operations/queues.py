@@ -4,12 +4,12 @@ from collections.abc import Callable
 from struct import Struct
 from typing import NamedTuple
 
+from kerolox.node.broker.topics import Topic
 from kerolox.node.operations.paging import Pace
 from kerolox.node.operations.positions import Position
-from kerolox.node.topics import Topic
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.store import Expired, Store
-from kerolox.store.chunks import TAGS_MARKER, head_at, property_value
+from kerolox.store.log.chunks import TAGS_MARKER, head_at, property_value
 
 READ_BYTES = 256 * 1024  # The first record comes whatever its size.
 STEPS_PER_RECORD = 8

@@ -3,13 +3,13 @@
 import asyncio
 from collections import deque
 
-from kerolox.node.figures import Figures
-from kerolox.node.operations.answers import Sample, Samples
+from kerolox.node.broker.counters import Figures
 from kerolox.node.operations.context import Context
+from kerolox.node.operations.known_groups import Roster
 from kerolox.node.operations.lag import backlogs
 from kerolox.node.operations.paging import Pace
-from kerolox.node.operations.questions import ListSamples
-from kerolox.node.operations.roster import Roster
+from kerolox.node.operations.requests import ListSamples
+from kerolox.node.operations.results import Sample, Samples
 
 MAX_SAMPLES = 600
 QUEUES_COUNTED_PER_S = 2000  # With more queues than this in all groups, lag is counted less often.

@@ -5,14 +5,15 @@ from functools import partial
 from msgspec import UNSET
 from msgspec.structs import asdict
 
-from kerolox.node.operations import answers, questions
+from kerolox.node.broker.errors import quoted
+from kerolox.node.broker.topic_marks import TOPICS
+from kerolox.node.broker.topics import Topic, plain_topic
+from kerolox.node.operations import requests as questions
+from kerolox.node.operations import results as answers
 from kerolox.node.operations.context import Context, Plan, conflict
+from kerolox.node.operations.known_groups import Roster
 from kerolox.node.operations.paging import Pace, cursor_after, from_cursor, names_after, to_cursor
 from kerolox.node.operations.queues import queue_count
-from kerolox.node.operations.roster import Roster
-from kerolox.node.refusals import quoted
-from kerolox.node.topic_marks import TOPICS
-from kerolox.node.topics import Topic, plain_topic
 from kerolox.protocol.codes import PERM_READ, PERM_WRITE
 from kerolox.protocol.limits import RETRY_PREFIX
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import time
 
-from kerolox.node.topic_marks import TOPICS
-from kerolox.node.topics import HALF_TOPIC, OUTCOME_TOPIC, SCHEDULE_TOPIC, TIMER_TOPIC, Catalog, Topic
+from kerolox.node.broker.due_times import DELAY, TIMER_DUE
+from kerolox.node.broker.topic_marks import TOPICS
+from kerolox.node.broker.topics import HALF_TOPIC, OUTCOME_TOPIC, SCHEDULE_TOPIC, TIMER_TOPIC, Catalog, Topic
 from kerolox.node.transfer.new_log import NewLog
 from kerolox.node.transfer.records import renumbered
 from kerolox.node.transfer.rocketmq_files import (
@@ -22,24 +23,23 @@ from kerolox.node.transfer.rocketmq_files import (
     write_config,
 )
 from kerolox.node.transfer.rocketmq_tables import offsets_of, write_tables
-from kerolox.node.waits import DELAY, TIMER_DUE
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.limits import MAX_TOPIC_LENGTH, RETRY_PREFIX
 from kerolox.protocol.record import Record, decode_record
 from kerolox.store import STATE_TOPIC, Chunk, DamagedLog, DropQueues, StoreSettings
-from kerolox.store.chunks import VOID, body_of, heads, is_stand_in
+from kerolox.store.components import Progress
 from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
 from kerolox.store.disk import Disk
-from kerolox.store.index_files import IndexFiles
-from kerolox.store.parked_records import MARK_PREFIX, PARKED_TOPIC, Kind, Message, Parked, is_marked
-from kerolox.store.parked_table import ParkedTable
-from kerolox.store.parts import Progress
-from kerolox.store.queue_files import ENTRY, QueueFiles, QueueKey, Run
-from kerolox.store.state import decode_operations
+from kerolox.store.log.chunks import VOID, body_of, heads, is_stand_in
 from kerolox.store.tools.entries import Entries
 from kerolox.store.tools.folders import building
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped, open_stopped
 from kerolox.store.tools.walk import Ending, intact_chunks, place
+from kerolox.store.views.index_files import IndexFiles
+from kerolox.store.views.parked_records import MARK_PREFIX, PARKED_TOPIC, Kind, Message, Parked, is_marked
+from kerolox.store.views.parked_table import ParkedTable
+from kerolox.store.views.queue_files import ENTRY, QueueFiles, QueueKey, Run
+from kerolox.store.views.tables import decode_operations
 
 _OURS = (STATE_TOPIC.encode(), PARKED_TOPIC.encode())
 _LONG_NAME = re.compile(r"[A-Za-z0-9%|_+-]{1,255}")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import time
 
-from kerolox.node.config_file import MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES
-from kerolox.node.operations.roster import GROUPS
-from kerolox.node.topic_marks import TOPICS
+from kerolox.node.broker.topic_marks import TOPICS
+from kerolox.node.config.loader import MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES
+from kerolox.node.operations.known_groups import GROUPS
 from kerolox.node.transfer.mend import mend, seal
 from kerolox.node.transfer.new_log import NewLog
 from kerolox.node.transfer.pending import Pending
@@ -20,15 +20,15 @@ from kerolox.node.transfer.rocketmq_tables import Tables, is_system_topic, offse
 from kerolox.node.transfer.survey import Life, Loss, Survey
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.store import Chunk, DamagedLog, StoreError, StoreSettings
-from kerolox.store.chunks import MAX_RECORD_BYTES, head_at
-from kerolox.store.parts import Progress
-from kerolox.store.queue_files import QueueKey
-from kerolox.store.segments import read_or_nothing
+from kerolox.store.components import Progress
+from kerolox.store.log.chunks import MAX_RECORD_BYTES, head_at
+from kerolox.store.log.segments import read_or_nothing
 from kerolox.store.tools.folders import building
 from kerolox.store.tools.inspect import queue_ranges
 from kerolox.store.tools.rebuild import derive
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped, open_stopped
 from kerolox.store.tools.walk import Gap, place, walk
+from kerolox.store.views.queue_files import QueueKey
 
 _POP_TOPIC_PREFIX = "rmq_sys_REVIVE_LOG_"
 _CLOCK_SLACK_MS = 60_000

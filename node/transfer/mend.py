@@ -10,15 +10,15 @@ from kerolox.protocol.address import Address
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.record import BLANK_BYTES, encode_blank
 from kerolox.store import STATE_TOPIC, Put, StoreError
-from kerolox.store.chunks import VOID
+from kerolox.store.components import Progress
 from kerolox.store.directory import identify
 from kerolox.store.host import Host
-from kerolox.store.marks import Marks, MarksFile
-from kerolox.store.origin import MAX_ADDRESSES, ORIGIN, ORIGIN_KEY, Origin, write_origin
-from kerolox.store.parts import Progress
-from kerolox.store.queue_files import QueueKey
-from kerolox.store.segments import SCAN_BYTES
-from kerolox.store.state import NextOffset, Operation
+from kerolox.store.log.chunks import VOID
+from kerolox.store.log.marks import Marks, MarksFile
+from kerolox.store.log.origin import MAX_ADDRESSES, ORIGIN, ORIGIN_KEY, Origin, write_origin
+from kerolox.store.log.segments import SCAN_BYTES
+from kerolox.store.views.queue_files import QueueKey
+from kerolox.store.views.tables import NextOffset, Operation
 
 _Plan = dict[tuple[int, int, int], list[Loss]]  # By the offset, size and store time of a piece of a gap.
 

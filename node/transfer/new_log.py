@@ -12,9 +12,9 @@ from kerolox.protocol.record import BLANK_BYTES, encode_blank, encode_record, re
 from kerolox.store import STATE_TOPIC, Chunk, StoreError
 from kerolox.store.directory import LOG_FOLDER
 from kerolox.store.disk import Disk
-from kerolox.store.parked_records import Message
-from kerolox.store.segments import Segments
-from kerolox.store.state import Operation, encode_operations
+from kerolox.store.log.segments import Segments
+from kerolox.store.views.parked_records import Message
+from kerolox.store.views.tables import Operation, encode_operations
 
 SYNC_BYTES = 64 * 2**20  # The disk writes each such stretch while the next is being checked.
 

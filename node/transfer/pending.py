@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from kerolox.node.topics import HALF_TOPIC, OUTCOME_TOPIC, SCHEDULE_TOPIC, TIMER_TOPIC
+from kerolox.node.broker.due_times import TIMER_DUE
+from kerolox.node.broker.topics import HALF_TOPIC, OUTCOME_TOPIC, SCHEDULE_TOPIC, TIMER_TOPIC
 from kerolox.node.transfer.records import NO_HOST
 from kerolox.node.transfer.rocketmq_files import (
     CONFIG_FOLDER,
@@ -19,15 +20,14 @@ from kerolox.node.transfer.rocketmq_files import (
 )
 from kerolox.node.transfer.rocketmq_tables import Tables
 from kerolox.node.transfer.survey import Survey
-from kerolox.node.waits import TIMER_DUE
 from kerolox.protocol.limits import DELAY_LEVELS_S, RETRY_PREFIX
 from kerolox.protocol.record import Record, decode_records
 from kerolox.store import RecordTooLarge, Store
-from kerolox.store.parked_records import REAL_QUEUE, REAL_TOPIC, Kind, Message
-from kerolox.store.parts import Progress
-from kerolox.store.queue_files import ENTRY
-from kerolox.store.segments import SCAN_BYTES, read_or_nothing
+from kerolox.store.components import Progress
+from kerolox.store.log.segments import SCAN_BYTES, read_or_nothing
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped
+from kerolox.store.views.parked_records import REAL_QUEUE, REAL_TOPIC, Kind, Message
+from kerolox.store.views.queue_files import ENTRY
 
 MAX_SCHEDULE_QUEUES = 1024  # One for each level, and a broker may define more than the usual 18.
 MAX_UNCONFIRMED_BYTES = 8 * 2**20

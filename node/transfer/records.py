@@ -14,8 +14,8 @@ from kerolox.protocol.record import (
     checksum_pair,
     encode_record,
 )
-from kerolox.store.chunks import ROLLED_BACK, VOID, body_of, head_at, property_value
-from kerolox.store.queue_files import QueueKey
+from kerolox.store.log.chunks import ROLLED_BACK, VOID, body_of, head_at, property_value
+from kerolox.store.views.queue_files import QueueKey
 
 NO_HOST = bytes(8)  # The store host of what we make up. No id that was ever issued has it.
 VOID_KEY = ("-", 0)

@@ -7,11 +7,11 @@ from kerolox.node.transfer.records import out_of_light_queues, renumbered, with_
 from kerolox.node.transfer.survey import Survey
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.store import STATE_TOPIC, Chunk
-from kerolox.store.chunks import MAX_RECORD_BYTES, VOID, body_of, heads
-from kerolox.store.light_queues import light_places
-from kerolox.store.parts import Progress
-from kerolox.store.state import NextOffset, Operation, decode_operations, encode_operations
+from kerolox.store.components import Progress
+from kerolox.store.log.chunks import MAX_RECORD_BYTES, VOID, body_of, heads
 from kerolox.store.tools.walk import walk
+from kerolox.store.views.light_queues import light_places
+from kerolox.store.views.tables import NextOffset, Operation, decode_operations, encode_operations
 
 _STATE_TOPIC = STATE_TOPIC.encode()
 

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kerolox.node.group_settings import DEFAULTS, GROUP_SETTINGS, checked_settings, settings_of
-from kerolox.node.offsets import offset_key
-from kerolox.node.operations.roster import GROUPS, Habit
-from kerolox.node.refusals import Refusal
-from kerolox.node.topic_marks import TOPICS
-from kerolox.node.topics import MAX_QUEUES, Catalog, Topic, offsets_table, plain_topic
+from kerolox.node.broker.errors import Refusal
+from kerolox.node.broker.group_settings import DEFAULTS, GROUP_SETTINGS, checked_settings, settings_of
+from kerolox.node.broker.offsets import offset_key
+from kerolox.node.broker.topic_marks import TOPICS
+from kerolox.node.broker.topics import MAX_QUEUES, Catalog, Topic, offsets_table, plain_topic
+from kerolox.node.operations.known_groups import GROUPS, Habit
 from kerolox.node.transfer.rocketmq_files import CONFIG_FOLDER, ConfigTable, write_config
 from kerolox.protocol.codes import PERM_INHERIT
 from kerolox.protocol.limits import REPLY_SUFFIX, group_name_fault, topic_name_fault
 from kerolox.store import Put, State, StoreError
-from kerolox.store.queue_files import QueueKey
+from kerolox.store.views.queue_files import QueueKey
 
 Offsets = dict[tuple[str, str, int], int]  # By topic, group and queue id.
 

@@ -9,20 +9,20 @@ from pathlib import Path
 from time import time
 from typing import Any
 
-from kerolox.node.topic_marks import TOPICS
-from kerolox.node.topics import Catalog, offsets_table, plain_topic
+from kerolox.node.broker.topic_marks import TOPICS
+from kerolox.node.broker.topics import Catalog, offsets_table, plain_topic
 from kerolox.node.transfer.mend import mend, seal
 from kerolox.node.transfer.new_log import NewLog
 from kerolox.node.transfer.survey import Life, Loss, Survey
 from kerolox.store import STATE_TOPIC, Chunk, Delete, DropQueues, Put, State
-from kerolox.store.origin import ORIGIN, ORIGIN_KEY, Origin
-from kerolox.store.parked_records import PARKED_TOPIC
-from kerolox.store.parts import Progress
-from kerolox.store.state import NextOffset, Operation
+from kerolox.store.components import Progress
+from kerolox.store.log.origin import ORIGIN, ORIGIN_KEY, Origin
 from kerolox.store.tools.folders import building
 from kerolox.store.tools.rebuild import derive
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped, open_stopped
 from kerolox.store.tools.walk import Gap, operations, walk, walk_store
+from kerolox.store.views.parked_records import PARKED_TOPIC
+from kerolox.store.views.tables import NextOffset, Operation
 
 
 @dataclass

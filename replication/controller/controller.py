@@ -12,20 +12,21 @@ from pathlib import Path
 
 from kerolox.protocol.errors import KeroloxError
 from kerolox.replication import lineage
-from kerolox.replication.controller import membership, seats, timing
-from kerolox.replication.controller.beacon import Beacon
+from kerolox.replication.controller import membership, timing
+from kerolox.replication.controller import voters as seats
 from kerolox.replication.controller.decide import View, decide
-from kerolox.replication.controller.etcd_gateway import EtcdAccess
-from kerolox.replication.controller.etcd_register import EtcdRegister
+from kerolox.replication.controller.etcd.gateway import EtcdAccess
+from kerolox.replication.controller.etcd.gossip import Beacon
+from kerolox.replication.controller.etcd.register import EtcdRegister
 from kerolox.replication.controller.gossip import Gossip, listing
-from kerolox.replication.controller.keeper import Keeper
+from kerolox.replication.controller.local_copy import Keeper
 from kerolox.replication.controller.mesh import Mesh
 from kerolox.replication.controller.operator import Operator
-from kerolox.replication.controller.raft_register import RaftRegister
+from kerolox.replication.controller.raft.register import RaftRegister
+from kerolox.replication.controller.raft.vote_file import VoteFile
 from kerolox.replication.controller.register import Register
 from kerolox.replication.controller.state import ClusterState, Report
-from kerolox.replication.controller.vote_file import VoteFile
-from kerolox.replication.peers import Peers
+from kerolox.replication.peer.peers import Peers
 from kerolox.store.host import Host
 
 log = logging.getLogger("kerolox.controller")

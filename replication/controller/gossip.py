@@ -12,9 +12,9 @@ import orjson
 
 from kerolox.protocol.errors import ProtocolError
 from kerolox.replication.controller import timing
-from kerolox.replication.controller.beacon import Beacon
+from kerolox.replication.controller.etcd.gossip import Beacon
 from kerolox.replication.controller.state import Report
-from kerolox.replication.fields import Fields
+from kerolox.replication.peer.fields import Fields
 
 _HEAD = struct.Struct(">QQ")
 

@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from kerolox.replication.controller import seats, timing
+from kerolox.replication.controller import timing
+from kerolox.replication.controller import voters as seats
 from kerolox.replication.controller.decide import Decision, View, decide
 from kerolox.replication.controller.gossip import Gossip, listing
-from kerolox.replication.controller.raft import Voter
+from kerolox.replication.controller.raft.core import Voter
 from kerolox.replication.controller.state import FORMAT_VERSION, ClusterState
 
 

@@ -16,8 +16,8 @@ from kerolox.protocol.errors import ProtocolError
 from kerolox.replication import lineage
 from kerolox.replication.controller import timing
 from kerolox.replication.controller.gossip import Gossip, Sighting, Standing, pack_head, unpack
-from kerolox.replication.link import Link
-from kerolox.replication.peers import PeerError, Peers, PeerSilent
+from kerolox.replication.peer.link import Link
+from kerolox.replication.peer.peers import PeerError, Peers, PeerSilent
 
 PURPOSE = "control"
 GOSSIP, REGISTER = 16, 17

@@ -19,7 +19,7 @@ from kerolox.replication.controller.orders import (
 from kerolox.replication.controller.register import Register
 from kerolox.replication.controller.state import ClusterState
 from kerolox.replication.controller.steps import Step, StepRefused
-from kerolox.replication.peers import Peers
+from kerolox.replication.peer.peers import Peers
 from kerolox.replication.tasks import wait_until
 from kerolox.store.host import Host
 

@@ -12,9 +12,9 @@ import orjson
 
 from kerolox.protocol.errors import ProtocolError
 from kerolox.replication.controller.steps import StepRefused
-from kerolox.replication.fields import Fields
-from kerolox.replication.link import Frames, Link
-from kerolox.replication.peers import PeerError, Peers
+from kerolox.replication.peer.fields import Fields
+from kerolox.replication.peer.link import Frames, Link
+from kerolox.replication.peer.peers import PeerError, Peers
 
 PURPOSE = "order"
 ANSWER = 16

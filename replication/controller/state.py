@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kerolox.replication.fields import Fields
+from kerolox.replication.peer.fields import Fields
 
 FORMAT_VERSION = 1
 LOST_EPOCHS = "has lost its list of epochs"  # A reason to be unfit, and how an imported log looks.

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from kerolox.store.chunks import TAGS_MARKER, Chunk, heads, property_value
-from kerolox.store.index_files import Keyed
-from kerolox.store.light_queues import LIGHT_MARK, light_places
-from kerolox.store.queue_files import ENTRY, QueueKey, Run
-from kerolox.store.queues import TagHashes
+from kerolox.store.log.chunks import TAGS_MARKER, Chunk, heads, property_value
+from kerolox.store.views.index_files import Keyed
+from kerolox.store.views.light_queues import LIGHT_MARK, light_places
+from kerolox.store.views.queue_files import ENTRY, QueueKey, Run
+from kerolox.store.views.queues import TagHashes
 
 MAX_WAITING_ENTRIES = 2**19
 

@@ -16,15 +16,15 @@ from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.hashing import key_hash
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.record import BLANK_BYTES, Damaged, Record, decode_record, encode_blank
-from kerolox.store.chunks import PLACE, VOID, claimed_size, is_stand_in
 from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
 from kerolox.store.errors import StoreError
-from kerolox.store.index_file import BLOCK_ENTRIES, ENTRIES, HEADER, SLOT, file_bytes
-from kerolox.store.index_file import ENTRY as INDEX_ENTRY
-from kerolox.store.queue_files import BLANK_ENTRY, ENTRY, QueueKey
-from kerolox.store.segments import file_name, numbered_files, read_or_nothing
+from kerolox.store.log.chunks import PLACE, VOID, claimed_size, is_stand_in
+from kerolox.store.log.segments import file_name, numbered_files, read_or_nothing
 from kerolox.store.tools.stopped import Stopped, peek
 from kerolox.store.tools.walk import walk
+from kerolox.store.views.index_file import BLOCK_ENTRIES, ENTRIES, HEADER, SLOT, file_bytes
+from kerolox.store.views.index_file import ENTRY as INDEX_ENTRY
+from kerolox.store.views.queue_files import BLANK_ENTRY, ENTRY, QueueKey
 
 Row = dict[str, Any]
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from kerolox.store.directory import FORMAT_VERSION, LOG_FOLDER, QUEUES_FOLDER, UNFINISHED_FOLDER
 from kerolox.store.errors import StoreError
-from kerolox.store.marks import Marks, MarksFile
-from kerolox.store.origin import Origin, read_origin
-from kerolox.store.queue_files import ENTRY, QueueFiles
-from kerolox.store.segments import Segments, file_name, numbered_files, size_of
+from kerolox.store.log.marks import Marks, MarksFile
+from kerolox.store.log.origin import Origin, read_origin
+from kerolox.store.log.segments import Segments, file_name, numbered_files, size_of
 from kerolox.store.settings import StoreSettings
 from kerolox.store.small_file import GarbledFile, SmallFile
 from kerolox.store.tools.folders import ReadOnlyDisk, held
+from kerolox.store.views.queue_files import ENTRY, QueueFiles
 
 NO_LIMIT = 2**63 - 1
 

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kerolox.protocol.record import Damaged, decode_record
-from kerolox.store.chunks import PLACE, claimed_size
-from kerolox.store.parked_file import PARKED_FOLDER, Extent, load_table
-from kerolox.store.parts import Progress
-from kerolox.store.queue_files import ENTRY, Run
-from kerolox.store.segments import SCAN_BYTES, size_of
+from kerolox.store.components import Progress
+from kerolox.store.log.chunks import PLACE, claimed_size
+from kerolox.store.log.segments import SCAN_BYTES, size_of
 from kerolox.store.small_file import SmallFile
 from kerolox.store.tools.entries import Entries
 from kerolox.store.tools.faults import Fault, log_fault
 from kerolox.store.tools.stopped import Stopped
 from kerolox.store.tools.verify_index import IndexCheck
 from kerolox.store.tools.walk import Ending, Gap, walk_store
+from kerolox.store.views.parked_file import PARKED_FOLDER, Extent, load_table
+from kerolox.store.views.queue_files import ENTRY, Run
 
 
 class Verifier:

@@ -7,13 +7,22 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
+from kerolox.store.components import Progress
 from kerolox.store.directory import INDEX_FOLDER
-from kerolox.store.index_file import BLOCK_ENTRIES, ENTRIES, ENTRY, HEADER, SLOT, Summary, file_bytes, link
-from kerolox.store.index_files import Keyed, hash_records
-from kerolox.store.parts import Progress
-from kerolox.store.segments import read_or_nothing, size_of
+from kerolox.store.log.segments import read_or_nothing, size_of
 from kerolox.store.tools.faults import Fault
 from kerolox.store.tools.stopped import Stopped
+from kerolox.store.views.index_file import (
+    BLOCK_ENTRIES,
+    ENTRIES,
+    ENTRY,
+    HEADER,
+    SLOT,
+    Summary,
+    file_bytes,
+    link,
+)
+from kerolox.store.views.index_files import Keyed, hash_records
 
 
 class IndexCheck:

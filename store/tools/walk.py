@@ -6,12 +6,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kerolox.protocol.record import MAGIC_V1
-from kerolox.store.chunks import PLACE, Chunk, body_of, heads
+from kerolox.store.components import Progress
 from kerolox.store.errors import DamagedLog
-from kerolox.store.parts import Progress
-from kerolox.store.segments import SCAN_BYTES, Segments
-from kerolox.store.state import STATE_TOPIC, DropQueues, NextOffset, Operation, State, decode_operations
+from kerolox.store.log.chunks import PLACE, Chunk, body_of, heads
+from kerolox.store.log.segments import SCAN_BYTES, Segments
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped
+from kerolox.store.views.tables import (
+    STATE_TOPIC,
+    DropQueues,
+    NextOffset,
+    Operation,
+    State,
+    decode_operations,
+)
 
 _MAGIC = MAGIC_V1.to_bytes(4)[:3]  # What both versions share.
 _STATE_TOPIC = STATE_TOPIC.encode()

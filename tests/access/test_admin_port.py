@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from kerolox.admin.http import serving_http
-from kerolox.node.config_file import load_config
+from kerolox.node.config.loader import load_config
 from kerolox.node.node import Node
 from kerolox.protocol.address import Address
 from kerolox.testing import LocalCluster

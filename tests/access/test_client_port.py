@@ -8,12 +8,12 @@ import pytest
 from kerolox.client import InvalidArgument, NotStored, Refused, connect
 from kerolox.client.connection import Connection
 from kerolox.client.security import Security
-from kerolox.node.config import UserConfig
-from kerolox.node.guard import RULES
-from kerolox.node.rights import READER, Rights
-from kerolox.node.secrets import Secret
+from kerolox.node.config.model import UserConfig
+from kerolox.node.config.rights import READER, Rights
+from kerolox.node.config.secrets import Secret
+from kerolox.node.remoting.auth import RULES
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import PULL_COMMITS, Request, Response
+from kerolox.protocol.codes import PULL_COMMITS, RequestCode, ResponseCode
 from kerolox.protocol.frames import ONE_WAY
 from kerolox.protocol.signature import sign
 from tests.access.support import SECRETS, keys, shows_a_secret
@@ -71,7 +71,7 @@ async def walk(wire, offset=0):
 
 
 async def payroll_size(root):
-    return int((await root.ask(Request.MAX_OFFSET, topic="payroll", queueId=0)).fields["offset"])
+    return int((await root.ask(RequestCode.GET_MAX_OFFSET, topic="payroll", queueId=0)).fields["offset"])
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ async def payroll_size(root):
 async def test_a_stranger_gets_a_route_and_nothing_else(wire, node, user, secret, error):
     await (await wire("root")).stored("payroll")
     answers = await walk(await wire(user, node, secret))
-    assert answers.pop(Request.ROUTE) == (0, None)
+    assert answers.pop(RequestCode.GET_ROUTEINFO_BY_TOPIC) == (0, None)
     assert set(answers.values()) == {(16, error)}
 
 
@@ -93,8 +93,12 @@ async def test_too_few_rights_open_no_request_code_and_leave_no_mark(wire, node,
     answers = await walk(await wire(user, node), offset)
     # A verdict is judged by the topic of the half message that it names.
     verdict = await end(await wire(user, node), await half(root, b"salary", "payroll"), 8)
-    answers[Request.END_TRANSACTION] = error(verdict)
-    assert answers.pop(Request.ROUTE) == answers.pop(Request.CLUSTER) == (0, None)
+    answers[RequestCode.END_TRANSACTION] = error(verdict)
+    assert (
+        answers.pop(RequestCode.GET_ROUTEINFO_BY_TOPIC)
+        == answers.pop(RequestCode.GET_BROKER_CLUSTER_INFO)
+        == (0, None)
+    )
     assert answers == {
         code: (16, "access_denied") if code in RULES else (3, "not_served") for code in answers
     }
@@ -114,19 +118,21 @@ async def test_enough_rights_open_exactly_the_codes_that_an_open_port_serves(tmp
     users = {"root": UserConfig(Secret("", text="s"), admin=("*",), groups=("*",))}
     open_codes = await served(tmp_path / "open", Security())
     assert await served(tmp_path / "guarded", Security("root", b"s"), users=users) == open_codes
-    assert open_codes == {*RULES, Request.ROUTE}
+    assert open_codes == {*RULES, RequestCode.GET_ROUTEINFO_BY_TOPIC}
 
 
 async def test_a_send_is_judged_by_the_spelling_of_the_topic_that_its_code_uses(wire):
     root, shop = await wire("root"), await wire("shop")
-    for code in (Request.SEND, Request.SEND_COMPACT, Request.SEND_BATCH):
-        used, unused = ("topic", "b") if code == Request.SEND else ("b", "topic")
+    for code in (RequestCode.SEND_MESSAGE, RequestCode.SEND_MESSAGE_V2, RequestCode.SEND_BATCH_MESSAGE):
+        used, unused = ("topic", "b") if code == RequestCode.SEND_MESSAGE else ("b", "topic")
         request = send_command("", code=code, **LONG_SEND)
         request.fields |= {used: "never-made", unused: "orders"}
         assert (await shop.call(request)).code == 16
         request.fields |= {used: "orders", unused: "never-made"}
         assert (await shop.call(request)).code == 0
-    assert (await root.ask(Request.ROUTE, topic="never-made")).code == Response.NO_SUCH_TOPIC
+    assert (
+        await root.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="never-made")
+    ).code == ResponseCode.TOPIC_NOT_EXIST
 
 
 async def test_a_send_needs_the_right_to_each_light_queue_that_it_names(wire):
@@ -146,9 +152,13 @@ async def test_a_member_locks_only_what_it_may_read_and_cannot_change_its_group(
     shop = await wire("shop")
     for topic, code in (("orders", 0), ("payroll", 16)):
         request = {"consumerGroup": "billing", "clientId": "x", "mqSet": [{"topic": topic, "queueId": 0}]}
-        assert (await shop.ask(Request.LOCK, orjson.dumps(request))).code == code
-    assert (await shop.ask(Request.PUT_GROUP, orjson.dumps({"groupName": "billing"}))).code == 16
-    assert (await shop.ask(Request.DELETE_GROUP, groupName="billing")).code == 16
+        assert (await shop.ask(RequestCode.LOCK_BATCH_MQ, orjson.dumps(request))).code == code
+    assert (
+        await shop.ask(
+            RequestCode.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, orjson.dumps({"groupName": "billing"})
+        )
+    ).code == 16
+    assert (await shop.ask(RequestCode.DELETE_SUBSCRIPTIONGROUP, groupName="billing")).code == 16
 
 
 async def test_look_up_by_offset_asks_for_the_right_to_the_records_own_topic(wire, node):
@@ -156,10 +166,10 @@ async def test_look_up_by_offset_asks_for_the_right_to_the_records_own_topic(wir
     hidden, ours = [log_offset(await root.stored(topic, b"text")) for topic in ("payroll", "orders")]
     claims = {"topic": "orders", READER: Rights(["*"], [], [], ["*"]).as_reader}
     for offset in (hidden, 0):  # The log begins with a record of the broker's own tables.
-        refused = await shop.ask(Request.FIND_BY_OFFSET, offset=offset, **claims)
+        refused = await shop.ask(RequestCode.VIEW_MESSAGE_BY_ID, offset=offset, **claims)
         assert (refused.code, refused.body) == (16, b"")
         assert "payroll" not in refused.remark
-    assert bodies(await shop.ask(Request.FIND_BY_OFFSET, offset=ours, topic="payroll")) == [b"text"]
+    assert bodies(await shop.ask(RequestCode.VIEW_MESSAGE_BY_ID, offset=ours, topic="payroll")) == [b"text"]
 
 
 @pytest.mark.parametrize("reader", ["", "7", "[1, 2]", "[[1], []]", '{"a": 1}'])
@@ -182,7 +192,7 @@ async def test_consuming_takes_both_the_topic_and_the_group(wire):
         responses = [
             await shop.pull(topic, group=group),
             await shop.commit(topic, 0, group),
-            await shop.ask(Request.READ_OFFSET, topic=topic, consumerGroup=group, queueId=0),
+            await shop.ask(RequestCode.QUERY_CONSUMER_OFFSET, topic=topic, consumerGroup=group, queueId=0),
             await shop.heartbeat("me", topic, group=group),
         ]
         assert [response.code != 16 for response in responses] == [allowed] * 4, (topic, group)
@@ -218,7 +228,9 @@ async def test_a_refused_one_way_send_is_logged_once_and_not_stored(guarded, wir
     sign(request, "shop", SECRETS["shop"].encode())
     shop.connection._write(request.encode() * 3)
     await shop.stored("orders")
-    assert (await root.ask(Request.ROUTE, topic="one-way")).code == Response.NO_SUCH_TOPIC
+    assert (
+        await root.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="one-way")
+    ).code == ResponseCode.TOPIC_NOT_EXIST
     line = "Refused a client at 127.0.0.1: the user 'shop' may not send to 'one-way'."
     assert await eventually(lambda: guarded[master].log().count(line)) == 1
 
@@ -245,7 +257,7 @@ async def test_a_refused_request_is_neither_held_for_a_master_nor_replayed_to_th
         assert await eventually(shop.members) == ["allowed"]
         await eventually(lambda: cluster.nodes[slave].unready_reason() is None)
         await shop.stored("t", b"after")
-        assert (await waiting).code in (0, Response.NO_NEW_MESSAGE)  # A repeat is not checked again.
+        assert (await waiting).code in (0, ResponseCode.PULL_NOT_FOUND)  # A repeat is not checked again.
         shop.connection.close()
 
 

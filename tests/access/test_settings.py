@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from kerolox.node.config_file import load_config
-from kerolox.node.config_keys import KEYS
-from kerolox.node.credentials import load_credentials
-from kerolox.node.toml_table import ConfigError
+from kerolox.node.config.credentials import load_credentials
+from kerolox.node.config.keys import KEYS
+from kerolox.node.config.loader import load_config
+from kerolox.node.config.toml_table import ConfigError
 from tests.access.support import shows_a_secret
 
 DOCS = Path(__file__).parents[2] / "docs"

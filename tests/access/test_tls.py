@@ -13,14 +13,14 @@ from cryptography.hazmat.primitives import serialization
 from kerolox.client import Unreachable, connect
 from kerolox.client.connection import Connection
 from kerolox.client.security import Security
-from kerolox.node.config import TlsConfig
-from kerolox.node.tls import peer_tls, server_context
-from kerolox.node.tls_listener import HANDSHAKE_TIMEOUT_S, MAX_HANDSHAKES
-from kerolox.node.toml_table import ConfigError
+from kerolox.node.config.model import TlsConfig
+from kerolox.node.config.tls import peer_tls, server_context
+from kerolox.node.config.toml_table import ConfigError
+from kerolox.node.remoting.tls_listener import HANDSHAKE_TIMEOUT_S, MAX_HANDSHAKES
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
-from kerolox.replication.peers import PeerError, Peers
+from kerolox.replication.peer.peers import PeerError, Peers
 from kerolox.store.host import Host
 from kerolox.testing import LocalCluster
 from tests.access.support import SECRETS, SETTINGS, keys, shows_a_secret, trusting, write_certificate
@@ -123,7 +123,7 @@ async def test_a_burst_of_clients_all_get_through_their_handshakes(tmp_path):
             Connection.open(address, timeout_s=30, security=security) for _ in range(2 * MAX_HANDSHAKES)
         )
         for connection in await asyncio.gather(*opening):
-            assert (await connection.call(Command(Request.CLUSTER))).code == 0
+            assert (await connection.call(Command(RequestCode.GET_BROKER_CLUSTER_INFO))).code == 0
             connection.close()
 
 

@@ -7,7 +7,7 @@ import aiohttp
 import orjson
 
 from kerolox.admin.http import serving_http
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from tests.node.in_process import running
 
 
@@ -88,8 +88,8 @@ async def join(wire, client_id, group="g", model="CLUSTERING", **expressions):
     ]
     consumer = {"groupName": group, "messageModel": model, "subscriptionDataSet": subscriptions}
     body = orjson.dumps({"clientID": client_id, "consumerDataSet": [consumer]})
-    assert (await wire.ask(Request.HEARTBEAT, body)).code == 0
+    assert (await wire.ask(RequestCode.HEART_BEAT, body)).code == 0
 
 
 async def leave(wire, client_id, group="g"):
-    assert (await wire.ask(Request.LEAVE, clientID=client_id, consumerGroup=group)).code == 0
+    assert (await wire.ask(RequestCode.UNREGISTER_CLIENT, clientID=client_id, consumerGroup=group)).code == 0

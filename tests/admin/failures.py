@@ -1,13 +1,15 @@
 """What a consumer that fails and traces would send, for tests of what operators then see."""
 
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.limits import TRACE_TOPIC
 from tests.node.wire import command, send_command
 
 
 def send_back(message_id, group="g", level=-1):
     """By default the group gives the message up at once."""
-    return command(Request.SEND_BACK, group=group, offset=int(message_id[-16:], 16), delayLevel=level)
+    return command(
+        RequestCode.CONSUMER_SEND_MSG_BACK, group=group, offset=int(message_id[-16:], 16), delayLevel=level
+    )
 
 
 async def fail(wire, message_id, group="g", level=-1):

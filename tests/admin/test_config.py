@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerolox.node.config_file import load_config
-from kerolox.node.config_keys import KEYS
-from kerolox.node.toml_table import ConfigError
-from kerolox.node.units import format_size, parse_duration, parse_size
+from kerolox.node.config.keys import KEYS
+from kerolox.node.config.loader import load_config
+from kerolox.node.config.toml_table import ConfigError
+from kerolox.node.config.units import format_size, parse_duration, parse_size
 from kerolox.protocol.address import Address
 from kerolox.store.settings import StoreSettings
 

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from kerolox.admin.cli.dev import write_sample_if_missing
-from kerolox.node.config_file import load_config
+from kerolox.node.config.loader import load_config
 from tests.admin.shell import ROOT, TIMEOUT_S, error_line, is_running, wait_for
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from kerolox.admin.traces import MAX_EVENTS, Story
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.limits import TRACE_TOPIC
 from tests.admin.api import join, serving
 from tests.admin.failures import consumption, entry, fail, trace
@@ -27,7 +27,7 @@ async def parked(api, message_id):
 
 async def commit(wire, topic, offset):
     fields = {"consumerGroup": "g", "topic": topic, "queueId": 0, "commitOffset": offset}
-    assert (await wire.ask(Request.COMMIT_OFFSET, **fields)).code == 0
+    assert (await wire.ask(RequestCode.UPDATE_CONSUMER_OFFSET, **fields)).code == 0
 
 
 async def test_a_fate_follows_retries_to_death_and_back(api, wire):
@@ -128,7 +128,7 @@ async def test_a_half_message_says_how_its_transaction_stands(api, wire):
     waiting = await parked(api, half["msgId"])
     assert (waiting["kind"], waiting["state"]) == ("half", "pending")
     verdict = {"producerGroup": "p", "tranStateTableOffset": half["queueOffset"], "msgId": "u"}
-    assert (await wire.ask(Request.END_TRANSACTION, commitOrRollback=12, **verdict)).code == 0
+    assert (await wire.ask(RequestCode.END_TRANSACTION, commitOrRollback=12, **verdict)).code == 0
     assert await parked(api, half["msgId"]) == waiting | {"state": "rolled_back", "due_ms": None}
 
 

@@ -14,10 +14,10 @@ from kerolox.admin.http import limits, serving_http
 from kerolox.admin.http.replies import explain_errors
 from kerolox.client import connect
 from kerolox.client.connection import Connection
-from kerolox.node.config_file import load_config
+from kerolox.node.config.loader import load_config
 from kerolox.node.node import Node
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import COMPRESSED, Request
+from kerolox.protocol.codes import COMPRESSED, RequestCode
 from kerolox.protocol.frames import Command
 from tests.admin.shell import wait_for
 from tests.node.wire import eventually
@@ -47,7 +47,7 @@ def send_as_compressed(node, topic, body):
         }
         connection = await Connection.open(Address.parse(node.client), timeout_s=10)
         response = await connection.call(
-            Command(Request.SEND_COMPACT, fields | {"i": "KEYS\x01k\x02"}, body), timeout_s=10
+            Command(RequestCode.SEND_MESSAGE_V2, fields | {"i": "KEYS\x01k\x02"}, body), timeout_s=10
         )
         connection.close()
         return response.fields["msgId"]

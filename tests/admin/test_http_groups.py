@@ -4,15 +4,15 @@ from dataclasses import replace
 import pytest
 
 from kerolox.client import connect
-from kerolox.node.operations import hazards
-from kerolox.protocol.codes import PULL_COMMITS, PULL_HAS_FILTER, Response
+from kerolox.node.operations import warnings as hazards
+from kerolox.protocol.codes import PULL_COMMITS, PULL_HAS_FILTER, ResponseCode
 from tests.admin.api import join, leave, serving
 from tests.node.in_process import SMALL_STORE
 from tests.node.wire import bodies, eventually
 
 
 def moved_to(response):
-    assert response.code == Response.OFFSET_MOVED
+    assert response.code == ResponseCode.PULL_OFFSET_MOVED
     return int(response.fields["nextBeginOffset"])
 
 
@@ -60,7 +60,7 @@ async def test_a_group_is_deleted_only_without_members_and_leaves_others_alone(a
     broker_of(api).settle()
     assert await api.error("GET", "/v1/groups/g") == (404, "no_such_group")
     assert [await wire.committed("t", group) for group in ("g", "g2")] == [None, 5]
-    assert (await wire.pull("t")).code == Response.NO_NEW_MESSAGE
+    assert (await wire.pull("t")).code == ResponseCode.PULL_NOT_FOUND
 
 
 async def test_fates_and_lag_are_known_for_groups_that_are_offline_even_after_a_failover(tmp_path):

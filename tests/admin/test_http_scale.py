@@ -5,11 +5,11 @@ import threading
 from dataclasses import replace
 
 from kerolox.node.operations import paging
-from kerolox.node.operations.questions import ListMessages
 from kerolox.node.operations.queues import split_records
+from kerolox.node.operations.requests import ListMessages
 from kerolox.store import Put, Store
-from kerolox.store.index_file import IndexFile
-from kerolox.store.segments import Segments
+from kerolox.store.log.segments import Segments
+from kerolox.store.views.index_file import IndexFile
 from tests.admin.api import serving, texts
 from tests.node.in_process import SMALL_STORE
 

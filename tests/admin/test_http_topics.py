@@ -3,8 +3,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from kerolox.node.broker.errors import OPERATE_ONCE, Refusal
 from kerolox.node.operations.positions import parse_position
-from kerolox.node.refusals import OPERATE_ONCE, Refusal
 from tests.admin.api import serving, texts
 from tests.node.wire import bodies, eventually
 

@@ -13,8 +13,8 @@ import pytest
 
 from kerolox.admin.banner import durability
 from kerolox.admin.server import Progress
-from kerolox.node.config import lone_node
-from kerolox.node.config_file import load_config
+from kerolox.node.config.loader import load_config
+from kerolox.node.config.model import lone_node
 from kerolox.protocol.address import Address
 from tests.admin.shell import ROOT, error_line
 

@@ -6,7 +6,7 @@ import orjson
 
 from kerolox.protocol.address import Address
 from kerolox.protocol.batch import decode_batch
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import FrameReader
 from kerolox.protocol.record import encode_record
 
@@ -39,17 +39,17 @@ class ScriptedNode:
         self.replicas = []
         self.members = set()
         self.answers = {
-            Request.ROUTE: self._route,
-            Request.CLUSTER: self._cluster,
-            Request.SEND_COMPACT: lambda request: request.reply(0, STORED),
-            Request.SEND_BATCH: _store_batch,
-            Request.HEARTBEAT: self._join,
-            Request.GROUP_MEMBERS: self._members,
-            Request.READ_OFFSET: lambda request: request.reply(22),
-            Request.MIN_OFFSET: lambda request: request.reply(0, {"offset": "0"}),
-            Request.PULL: lambda request: None,
-            Request.COMMIT_OFFSET: lambda request: request.reply(0),
-            Request.LEAVE: lambda request: request.reply(0),
+            RequestCode.GET_ROUTEINFO_BY_TOPIC: self._route,
+            RequestCode.GET_BROKER_CLUSTER_INFO: self._cluster,
+            RequestCode.SEND_MESSAGE_V2: lambda request: request.reply(0, STORED),
+            RequestCode.SEND_BATCH_MESSAGE: _store_batch,
+            RequestCode.HEART_BEAT: self._join,
+            RequestCode.GET_CONSUMER_LIST_BY_GROUP: self._members,
+            RequestCode.QUERY_CONSUMER_OFFSET: lambda request: request.reply(22),
+            RequestCode.GET_MIN_OFFSET: lambda request: request.reply(0, {"offset": "0"}),
+            RequestCode.PULL_MESSAGE: lambda request: None,
+            RequestCode.UPDATE_CONSUMER_OFFSET: lambda request: request.reply(0),
+            RequestCode.UNREGISTER_CLIENT: lambda request: request.reply(0),
         }
         self.transports = []
 

@@ -11,13 +11,13 @@ from kerolox.client.connection import MAX_CALLS_IN_FLIGHT
 from kerolox.client.prefetch import MAX_PREFETCH_BYTES, MESSAGES_PER_PULL, Cursor, Prefetch
 from kerolox.client.reader import LONG_POLL_S
 from kerolox.client.routes import Queue
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import ONE_WAY, Command
 from kerolox.protocol.record import decode_records
 from tests.client.helpers import eventually, take
 from tests.client.scripted_node import HANG_UP, pulled, record
 
-PULL, COMMIT = Request.PULL, Request.COMMIT_OFFSET
+PULL, COMMIT = RequestCode.PULL_MESSAGE, RequestCode.UPDATE_CONSUMER_OFFSET
 
 
 def commits(node):
@@ -54,7 +54,9 @@ async def test_a_tag_whose_hash_collides_is_skipped_and_the_commit_passes_it(nod
 async def test_an_offset_outside_the_queue_goes_on_from_its_oldest_message(
     node, caplog, committed, suggested
 ):
-    node.script(Request.READ_OFFSET, lambda request: request.reply(0, {"offset": str(committed)}))
+    node.script(
+        RequestCode.QUERY_CONSUMER_OFFSET, lambda request: request.reply(0, {"offset": str(committed)})
+    )
     node.script(
         PULL, lambda r: pulled(r, code=21, nextBeginOffset=suggested, minOffset=5, maxOffset=9), endless
     )
@@ -65,7 +67,7 @@ async def test_an_offset_outside_the_queue_goes_on_from_its_oldest_message(
 
 async def test_an_error_on_reading_the_offset_is_never_taken_for_no_offset(node):
     steps = [lambda r: r.reply(1), lambda r: HANG_UP, lambda r: r.reply(0, {"offset": "7"})]
-    node.script(Request.READ_OFFSET, *steps)
+    node.script(RequestCode.QUERY_CONSUMER_OFFSET, *steps)
     node.script(PULL, endless)
     async with connect(node.address) as client, client.consumer("T", group="g", start="latest") as consumer:
         assert [message.queue_offset for message in await take(consumer, 1)] == [7]
@@ -111,10 +113,13 @@ async def test_a_lost_queue_is_committed_and_its_prefetched_messages_are_dropped
         while taken[-1].queue == 0:
             taken += await take(consumer, 1)
         node.members.add("10.0.0.1@java")  # It sorts first, so queue 0 becomes its own.
-        node.transports[-1].write(Command(Request.MEMBERS_CHANGED, flag=ONE_WAY).encode())
+        node.transports[-1].write(Command(RequestCode.NOTIFY_CONSUMER_IDS_CHANGED, flag=ONE_WAY).encode())
         processed = sum(message.queue == 0 for message in taken)
         await eventually(
-            lambda: (0, processed) in commits(node) and len(node.received(Request.GROUP_MEMBERS)) > 1
+            lambda: (
+                (0, processed) in commits(node)
+                and len(node.received(RequestCode.GET_CONSUMER_LIST_BY_GROUP)) > 1
+            )
         )
         assert {message.queue for message in await take(consumer, 4 * MESSAGES_PER_PULL)} == {1}
     assert max(offset for queue, offset in commits(node) if queue == 0) == processed
@@ -152,7 +157,7 @@ async def test_a_replica_group_that_is_down_does_not_stop_the_reading_of_another
 
 async def test_the_first_commit_is_answered_before_the_others_are_sent(node):
     node.queues = 3
-    node.answers[Request.MAX_OFFSET] = lambda request: request.reply(0, {"offset": "5"})
+    node.answers[RequestCode.GET_MAX_OFFSET] = lambda request: request.reply(0, {"offset": "5"})
     node.script(COMMIT, lambda request: HANG_UP)
     async with connect(node.address) as client, client.consumer("T", group="g", start="latest"):
         assert commits(node) == [(0, 5), (0, 5), (1, 5), (2, 5)]
@@ -162,8 +167,8 @@ async def test_a_long_poll_is_dropped_on_the_word_of_two_nodes_and_not_of_one(no
     cut_off, other = node.replicas = [await make_node(), await make_node()]
     other.masters["broker-a"], cut_off.answers[PULL] = node, endless
     async with connect(node.address) as client, client.consumer("T", group="g") as consumer:
-        await eventually(lambda: len(other.received(Request.ROUTE)) >= 3)
-        assert cut_off.received(Request.ROUTE)
+        await eventually(lambda: len(other.received(RequestCode.GET_ROUTEINFO_BY_TOPIC)) >= 3)
+        assert cut_off.received(RequestCode.GET_ROUTEINFO_BY_TOPIC)
         assert [len(each.received(PULL)) for each in (node, cut_off)] == [1, 0]
         node.answers.clear()
         other.masters["broker-a"] = cut_off
@@ -190,26 +195,32 @@ def grant(request):
 )
 async def test_without_its_lock_a_consumer_hands_out_nothing_and_commits_nothing(node, monkeypatch, renewal):
     monkeypatch.setattr("kerolox.client.locks.TRUSTED_FOR_S", 0.9)
-    node.answers |= {PULL: endless, Request.LOCK: grant, Request.UNLOCK: lambda request: request.reply(0)}
+    node.answers |= {
+        PULL: endless,
+        RequestCode.LOCK_BATCH_MQ: grant,
+        RequestCode.UNLOCK_BATCH_MQ: lambda request: request.reply(0),
+    }
     async with connect(node.address) as client, client.consumer("T", group="g", ordered=True) as consumer:
         await take(consumer, 1)
-        node.answers[Request.LOCK] = renewal
+        node.answers[RequestCode.LOCK_BATCH_MQ] = renewal
         await asyncio.sleep(1)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(consumer), 0.3)
-        node.answers[Request.LOCK] = grant
-        node.answers[Request.READ_OFFSET] = lambda request: request.reply(0, {"offset": "50"})
+        node.answers[RequestCode.LOCK_BATCH_MQ] = grant
+        node.answers[RequestCode.QUERY_CONSUMER_OFFSET] = lambda request: request.reply(0, {"offset": "50"})
         assert [message.queue_offset for message in await take(consumer, 1)] == [50]
     assert commits(node) == [(0, 51)]
 
 
 async def test_a_failure_that_the_broker_will_not_take_back_is_never_committed(node, monkeypatch):
     monkeypatch.setattr("kerolox.client.retries.UNSENT_REST_S", 0.01)
-    node.answers |= {PULL: endless, Request.SEND_BACK: lambda request: request.reply(14)}
+    node.answers |= {PULL: endless, RequestCode.CONSUMER_SEND_MSG_BACK: lambda request: request.reply(14)}
     async with connect(node.address, timeout=1) as client:
         with pytest.raises(Refused, match="not yours"):
             async with client.consumer("T", group="g") as consumer:
                 await consumer.retry((await take(consumer, 2))[1])
-                node.answers[Request.SEND_BACK] = lambda request: request.reply(16, remark="not yours")
+                node.answers[RequestCode.CONSUMER_SEND_MSG_BACK] = lambda request: request.reply(
+                    16, remark="not yours"
+                )
                 await consumer.run(lambda message: 1 / (message.queue_offset - 1))
     assert commits(node) == [(0, 1)]

@@ -9,11 +9,11 @@ from kerolox.client import NotStored, OutcomeUnknown, Receipt, Refused, Unreacha
 from kerolox.client.connection import MAX_CALLS_IN_FLIGHT
 from kerolox.client.outbox import MAX_BATCH_BYTES, MAX_SPREAD_BATCH
 from kerolox.protocol.batch import decode_batch
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from tests.client.helpers import eventually, send_numbers
 from tests.client.scripted_node import HANG_UP
 
-SEND, BATCH = Request.SEND_COMPACT, Request.SEND_BATCH
+SEND, BATCH = RequestCode.SEND_MESSAGE_V2, RequestCode.SEND_BATCH_MESSAGE
 
 
 def answer(code, **fields):
@@ -49,7 +49,12 @@ async def test_a_send_known_not_to_be_stored_is_repeated_with_a_fresh_route(node
     node.script(SEND, step)
     async with connect(node.address) as client:
         await client.producer().send("T", "x")
-    assert [request.code for request in node.requests[1:]] == [Request.ROUTE, SEND, Request.ROUTE, SEND]
+    assert [request.code for request in node.requests[1:]] == [
+        RequestCode.GET_ROUTEINFO_BY_TOPIC,
+        SEND,
+        RequestCode.GET_ROUTEINFO_BY_TOPIC,
+        SEND,
+    ]
 
 
 async def test_a_refusal_that_cannot_pass_is_raised_at_once_with_its_cause(node):
@@ -136,7 +141,7 @@ async def test_a_silent_first_address_is_passed_over_without_waiting_for_it(node
 
 async def test_a_replica_that_is_no_name_server_is_asked_only_once(node, make_node):
     broker = node.masters["broker-a"] = await make_node()
-    broker.answers[Request.ROUTE] = answer(3)
+    broker.answers[RequestCode.GET_ROUTEINFO_BY_TOPIC] = answer(3)
     async with connect(node.address) as client:
         await client.producer().send("T", "x")
         node.stop()
@@ -145,7 +150,7 @@ async def test_a_replica_that_is_no_name_server_is_asked_only_once(node, make_no
                 await client.producer().send("another", "x")
             assert isinstance(raised.value.__cause__, Unreachable)
         await client.producer().send("T", "a known route still serves")
-    assert len(broker.received(Request.ROUTE)) == 1
+    assert len(broker.received(RequestCode.GET_ROUTEINFO_BY_TOPIC)) == 1
 
 
 async def test_a_cut_off_master_that_still_names_itself_is_left_for_the_real_one(node, make_node):

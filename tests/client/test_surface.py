@@ -8,7 +8,7 @@ import pytest
 
 import kerolox.client
 from kerolox.client import Client, InvalidArgument, KeroloxError, Producer, blocking, connect
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.limits import MAX_BODY_BYTES
 
 
@@ -88,7 +88,7 @@ async def test_a_bad_message_is_refused_before_anything_is_sent(node, arguments,
     async with connect(node.address) as client:
         with pytest.raises(InvalidArgument, match=cause):
             await client.producer().send(**{"topic": "T", "body": "x"} | arguments)
-    assert [request.code for request in node.requests] == [Request.CLUSTER]
+    assert [request.code for request in node.requests] == [RequestCode.GET_BROKER_CLUSTER_INFO]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ async def test_addresses_may_be_a_list_or_separated_by_commas_or_semicolons(node
     for addresses in ([node.address], f" {node.address}, ", f"{node.address};{node.address}"):
         async with connect(addresses) as client:
             await client.producer().send("T", "x")
-    assert len(node.received(Request.SEND_COMPACT)) == 3
+    assert len(node.received(RequestCode.SEND_MESSAGE_V2)) == 3
 
 
 async def test_use_outside_the_blocks_names_the_missing_one(node):

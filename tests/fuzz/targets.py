@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from zlib_ng.zlib_ng import crc32
 
-from kerolox.node.heartbeats import parse_heartbeat
-from kerolox.node.refusals import Refusal
+from kerolox.node.broker.errors import Refusal
+from kerolox.node.remoting.heartbeats import parse_heartbeat
 from kerolox.protocol.batch import decode_batch, encode_batch
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import Command, FrameReader
@@ -20,12 +20,12 @@ from kerolox.protocol.record import (
     encode_record,
 )
 from kerolox.protocol.sql import SqlError, SqlFilter
-from kerolox.replication import messages as stream
-from kerolox.replication.controller import messages as raft
 from kerolox.replication.controller.gossip import Gossip, Standing
+from kerolox.replication.controller.raft import messages as raft
 from kerolox.replication.controller.state import ClusterState, Election, GroupState, Proposal, Report
-from kerolox.replication.epochs import Epoch, LogShape, plan_alignment
-from kerolox.store.chunks import heads, index_keys, intact_prefix
+from kerolox.replication.ha import messages as stream
+from kerolox.replication.ha.epochs import Epoch, LogShape, plan_alignment
+from kerolox.store.log.chunks import heads, index_keys, intact_prefix
 
 SEGMENT_BYTES = 4096
 

@@ -10,7 +10,7 @@ import pytest
 from benchmarks import planned
 from benchmarks.broker import call, create_topic
 from benchmarks.haproxy import CONFIGURATION, run_balanced
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from tests.chaos.support import until
 from tests.hosts.support import need_haproxy
@@ -106,5 +106,5 @@ def test_when_no_node_can_take_a_send_haproxy_still_leads_to_one_that_is_alive(b
     create_topic(balanced.address, "orders")
     cluster.kill(*cluster.slaves())
     until(lambda: not any(map(balanced.is_up, cluster.nodes)), "every node to fail the probe")
-    answer = call(balanced.address, Command(Request.MAX_OFFSET, {"topic": "orders", "queueId": "0"}))
+    answer = call(balanced.address, Command(RequestCode.GET_MAX_OFFSET, {"topic": "orders", "queueId": "0"}))
     assert (answer.code, answer.fields["offset"]) == (0, "0")

@@ -5,7 +5,7 @@ import threading
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from kerolox.node.config import ClusterConfig, NodeConfig
+from kerolox.node.config.model import ClusterConfig, NodeConfig
 from kerolox.node.node import Node
 from kerolox.protocol.address import Address
 from kerolox.store import StoreSettings

@@ -9,7 +9,7 @@ import orjson
 import pytest
 
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import ONE_WAY, FrameReader
 from tests.node.wire import command, pull_command, send_command
 
@@ -65,7 +65,7 @@ def test_a_client_that_never_reads_meets_back_pressure_and_not_our_memory(make_k
     with dial(cluster["a"].client) as bystander:
         assert ask(bystander, send_command("t", bytes(2**20), properties={"KEYS": "k"})).code == 0
         by_key = command(
-            Request.FIND_BY_KEY, topic="t", key="k", maxNum=1, beginTimestamp=0, endTimestamp=2**62
+            RequestCode.QUERY_MESSAGE, topic="t", key="k", maxNum=1, beginTimestamp=0, endTimestamp=2**62
         )
         before = {name: anonymous_mib(node) for name, node in cluster.nodes.items()}
         floods = [
@@ -103,7 +103,7 @@ def test_a_flood_of_requests_that_the_master_remembers_does_not_grow_our_memory(
             return pull_command("t", 1, wait_ms=60_000, tags=tags)
         consumer = {"groupName": "g", "subscriptionDataSet": [{"topic": "t", "subString": "x" * 2**20}]}
         return command(
-            Request.HEARTBEAT, orjson.dumps({"clientID": str(number), "consumerDataSet": [consumer]})
+            RequestCode.HEART_BEAT, orjson.dumps({"clientID": str(number), "consumerDataSet": [consumer]})
         )
 
     with dial(node.client) as connection:
@@ -130,7 +130,7 @@ def test_a_flood_of_connections_leaves_the_store_its_descriptors(make_kerolox_cl
         for _ in range(300):
             connection = connections.enter_context(dial(node.client))
             with suppress(ConnectionError):
-                connection.sendall(command(Request.CLUSTER).encode())
+                connection.sendall(command(RequestCode.GET_BROKER_CLUSTER_INFO).encode())
                 connection.recv(1)
         for _ in range(3):  # Into a new segment.
             assert ask(bystander, send_command("t", bytes(600_000))).code == 0

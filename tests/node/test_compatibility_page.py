@@ -4,7 +4,7 @@ import asyncio
 import re
 from pathlib import Path
 
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 
 PAGE = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
 
@@ -18,15 +18,21 @@ async def test_the_tables_of_requests_are_true(wire):
     codes = sorted({*range(4000), *unserved})
     answers = await asyncio.gather(*(wire.ask(code) for code in codes))
     assert served == {
-        code for code, each in zip(codes, answers, strict=True) if each.code != Response.UNKNOWN_REQUEST
+        code
+        for code, each in zip(codes, answers, strict=True)
+        if each.code != ResponseCode.REQUEST_CODE_NOT_SUPPORTED
     }
-    assert served | sent == set(Request)
+    assert served | sent == set(RequestCode)
     assert unserved and not unserved & served
 
 
 def test_the_page_lists_every_error_that_a_client_can_get():
     made = r'\b(?:Refusal|NotYet|invalid|conflict|unknown_outcome)\(\s*(?:[\w.]+,\s*)?"([a-z_]+)",'
-    source = "".join(path.read_text() for path in (Path(__file__).parents[2] / "node").glob("*.py"))
+    source = "".join(
+        path.read_text()
+        for path in (Path(__file__).parents[2] / "node").rglob("*.py")
+        if "operations" not in path.parts and "fan_out" not in path.parts
+    )
     only_over_http = {
         "cannot_switch_over",
         "switchover_failed",

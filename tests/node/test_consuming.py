@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from kerolox.node import groups
-from kerolox.node.operations.questions import ListMessages
-from kerolox.protocol.codes import Request
+from kerolox.node.broker import groups
+from kerolox.node.operations.requests import ListMessages
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.record import decode_records
 from tests.node.wire import bodies, eventually, log_offset
@@ -82,13 +82,13 @@ async def test_every_member_and_every_newcomer_hears_of_a_change(lone, wire):
     other.connection.close()
     await eventually(lambda: len(wire.notices) == 3)
     assert await wire.members() == ["one"]
-    await wire.ask(Request.LEAVE, clientID="one", consumerGroup="g")
+    await wire.ask(RequestCode.UNREGISTER_CLIENT, clientID="one", consumerGroup="g")
     assert await wire.members() == []
 
 
 async def test_a_silent_member_expires(monkeypatch, lone, wire):
     monkeypatch.setattr(groups, "MEMBER_LIFETIME_S", -10)
-    monkeypatch.setattr("kerolox.node.broker.MEMBER_EXPIRY_TICKS", 1)
+    monkeypatch.setattr("kerolox.node.broker.broker.MEMBER_EXPIRY_TICKS", 1)
     await wire.heartbeat("one")
 
     async def gone():
@@ -99,7 +99,7 @@ async def test_a_silent_member_expires(monkeypatch, lone, wire):
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"clientID":1}', b'{"clientID":"c","consumerDataSet":[{}]}'])
 async def test_a_malformed_heartbeat_is_refused(wire, body):
-    assert (await wire.ask(Request.HEARTBEAT, body)).fields["error"] == "bad_heartbeat"
+    assert (await wire.ask(RequestCode.HEART_BEAT, body)).fields["error"] == "bad_heartbeat"
 
 
 async def test_a_new_group_starts_at_0_only_in_a_queue_that_has_messages(wire):

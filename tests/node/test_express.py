@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from kerolox.node.express import Express
-from kerolox.node.sends import _COMPACT_NAMES, _LONG_NAMES
-from kerolox.protocol.codes import Request
+from kerolox.node.broker.express import Express
+from kerolox.node.broker.sends import _COMPACT_NAMES, _LONG_NAMES
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import FrameReader
 from kerolox.protocol.record import decode_records
 from tests.node.in_process import running
@@ -22,7 +22,9 @@ def plain(topic="t", properties=None, **fields):
 
 def with_long_names(send):
     long_names = dict(zip(_COMPACT_NAMES, _LONG_NAMES, strict=True))
-    return replace(send, code=Request.SEND, fields={long_names[k]: v for k, v in send.fields.items()})
+    return replace(
+        send, code=RequestCode.SEND_MESSAGE, fields={long_names[k]: v for k, v in send.fields.items()}
+    )
 
 
 TAKEN = [

@@ -6,14 +6,14 @@ from dataclasses import replace
 import orjson
 import pytest
 
-from kerolox.node.finder import groups_of
-from kerolox.node.refusals import Refusal
+from kerolox.node.broker.errors import Refusal
+from kerolox.node.cluster.id_lookup import groups_of
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import ONE_WAY, FrameReader
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.record import decode_record
-from kerolox.replication.peers import MAX_STRANGERS
+from kerolox.replication.peer.peers import MAX_STRANGERS
 from tests.node.in_process import GROUP, running
 from tests.node.wire import bodies, eventually, send_command
 
@@ -34,7 +34,7 @@ async def test_a_slave_forwards_with_the_clients_address_and_frames_in_both_dire
 
     await wire.heartbeat("one")
     await eventually(lambda: wire.notices)
-    route = orjson.loads((await wire.ask(Request.ROUTE, topic="t")).body)
+    route = orjson.loads((await wire.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="t")).body)
     assert route["brokerDatas"][0]["brokerAddrs"] == {"0": str(trio.config.nodes[master].client)}
 
 
@@ -64,7 +64,7 @@ async def test_on_a_master_change_heartbeats_and_held_pulls_are_replayed(trio):
     polls = []
     for name, wire in zip(slaves, wires, strict=True):
         await wire.heartbeat("left", group="old")
-        await wire.ask(Request.LEAVE, clientID="left", consumerGroup="old")
+        await wire.ask(RequestCode.UNREGISTER_CLIENT, clientID="left", consumerGroup="old")
         await wire.heartbeat(name, tags="wanted")
         polls.append(
             asyncio.create_task(wire.pull("t", tags=None, wait_ms=15_000, sysFlag=3, commitOffset=1))
@@ -120,8 +120,8 @@ async def test_with_no_master_a_node_refuses_writes_and_never_says_that_somethin
 
     send, known, unknown, pull, beyond = await asyncio.gather(
         wire.send("t"),
-        wire.ask(Request.ROUTE, topic="t"),
-        wire.ask(Request.ROUTE, topic="perhaps"),
+        wire.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="t"),
+        wire.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="perhaps"),
         wire.pull("t", 99),
         trio.nodes[slave].find_by_id(message_id._replace(log_offset=2**30)),
         return_exceptions=True,

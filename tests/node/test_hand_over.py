@@ -3,9 +3,9 @@ from itertools import count
 
 import pytest
 
-from kerolox.node.call import OPERATE
-from kerolox.node.refusals import Refusal
-from kerolox.protocol.codes import PULL_COMMITS, Request
+from kerolox.node.broker.call import OPERATE
+from kerolox.node.broker.errors import Refusal
+from kerolox.protocol.codes import PULL_COMMITS, RequestCode
 from tests.node.in_process import GROUP, running
 from tests.node.wire import bodies, command, eventually, pull_command
 
@@ -98,7 +98,9 @@ async def test_a_held_pull_does_not_undo_a_commit_that_arrives_as_the_hold_ends(
     pull = asyncio.create_task(wire.call(pull_command("t", sysFlag=PULL_COMMITS, commitOffset=0)))
     (line,) = await eventually(lambda: list(board.holding))
     board.set_quiet(False)
-    commit = command(Request.COMMIT_OFFSET, consumerGroup="g", topic="t", queueId=0, commitOffset=1)
+    commit = command(
+        RequestCode.UPDATE_CONSUMER_OFFSET, consumerGroup="g", topic="t", queueId=0, commitOffset=1
+    )
     commit.opaque = -1
     line.receive(commit.encode())
     await pull
@@ -106,10 +108,10 @@ async def test_a_held_pull_does_not_undo_a_commit_that_arrives_as_the_hold_ends(
 
 
 async def test_a_switchover_is_called_off_rather_than_discard_an_early_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr("kerolox.node.operator.SWITCHOVER_S", 1.5)
+    monkeypatch.setattr("kerolox.node.cluster.master_client.SWITCHOVER_S", 1.5)
     async with running(tmp_path, "ab", witnesses="w", min_in_sync=2, sync_replication=False) as cluster:
         master, slave = await cluster.roles()
-        monkeypatch.setattr("kerolox.replication.feed.Feed._send", lambda feed, chunk: None)
+        monkeypatch.setattr("kerolox.replication.ha.feed.Feed._send", lambda feed, chunk: None)
         await (await cluster.wire(master)).stored("t", b"only on the master")
         with pytest.raises(Refusal, match="did not take over") as refusal:
             await cluster.nodes["w"].switch_over(GROUP, slave)

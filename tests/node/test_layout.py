@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from kerolox.node.config import lone_node
-from kerolox.node.layout import Layout
-from tests.controller.test_decide import cluster
+from kerolox.node.cluster.layout import Layout
+from kerolox.node.config.model import lone_node
+from tests.replication.controller.test_decide import cluster
 
 
 def file(**groups):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from kerolox.node import light_queues, offsets
-from kerolox.protocol.codes import Request
+from kerolox.node.broker import light_queues, offsets
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.light_queues import MULTI_DISPATCH, MULTI_OFFSETS, light_offset
 from kerolox.protocol.record import decode_records
 from tests.node.in_process import SMALL_STORE, running
@@ -35,11 +35,11 @@ async def test_one_stored_message_appears_in_each_light_queue_in_rocketmqs_form(
     assert bodies(await wire.pull(A, tags="x")) == [b"1"]
     assert bodies(await wire.pull(A, tags="TAGS IS NULL", expressionType="SQL92")) == [b"2", b"3", b"5"]
     assert (await wire.commit(A, 3)).code == 0 and await wire.committed(A) == 3
-    assert (await wire.ask(Request.MAX_OFFSET, topic=A, queueId=0)).fields["offset"] == "4"
+    assert (await wire.ask(RequestCode.GET_MAX_OFFSET, topic=A, queueId=0)).fields["offset"] == "4"
 
 
 async def test_a_pull_waits_for_a_light_queue_that_has_no_message_yet(wire):
-    assert (await wire.ask(Request.ROUTE, topic=A)).code == 0
+    assert (await wire.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic=A)).code == 0
     waiting = asyncio.create_task(wire.pull(A, wait_ms=15_000))
     await send(wire, b"other", B)
     await send(wire, b"mine", A)
@@ -76,7 +76,7 @@ async def test_light_queues_are_bounded_and_deleting_one_makes_room(wire, monkey
         "error"
     ] == "too_many_light_queues"
     assert (await wire.send(A)).fields["error"] == (await wire.put_topic(A)).fields["error"] == "light_queue"
-    assert (await wire.ask(Request.DELETE_TOPIC, topic=B)).code == 0
+    assert (await wire.ask(RequestCode.DELETE_TOPIC_IN_BROKER, topic=B)).code == 0
     await send(wire, b"2", A, B)
     assert (bodies(await wire.pull(A)), bodies(await wire.pull(B))) == ([b"1", b"2"], [b"2"])
 
@@ -153,5 +153,5 @@ async def test_offsets_in_light_queues_are_bounded_and_go_with_their_group_after
     await lone.roles()
     wire = await lone.wire("a")
     assert await wire.committed(A) == 0
-    assert (await wire.ask(Request.DELETE_GROUP, groupName="g", cleanOffset="true")).code == 0
+    assert (await wire.ask(RequestCode.DELETE_SUBSCRIPTIONGROUP, groupName="g", cleanOffset="true")).code == 0
     assert await wire.committed(A) is None

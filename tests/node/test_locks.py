@@ -3,8 +3,8 @@ import asyncio
 import orjson
 import pytest
 
-from kerolox.node import locks
-from kerolox.protocol.codes import Request
+from kerolox.node.broker import locks
+from kerolox.protocol.codes import RequestCode
 from tests.node.in_process import running
 from tests.node.wire import eventually
 
@@ -15,13 +15,13 @@ def body(client, queues, group="g", topic="t"):
 
 
 async def lock(wire, *arguments, **options):
-    response = await wire.ask(Request.LOCK, body(*arguments, **options))
+    response = await wire.ask(RequestCode.LOCK_BATCH_MQ, body(*arguments, **options))
     assert response.code == 0, response.remark
     return [queue["queueId"] for queue in orjson.loads(response.body)["lockOKMQSet"]]
 
 
 async def unlock(wire, *arguments):
-    assert (await wire.ask(Request.UNLOCK, body(*arguments))).code == 0
+    assert (await wire.ask(RequestCode.UNLOCK_BATCH_MQ, body(*arguments))).code == 0
 
 
 def age(cluster, name, seconds):
@@ -100,14 +100,16 @@ async def test_a_master_that_cannot_confirm_neither_grants_nor_renews(tmp_path):
         assert await lock(wire, "x", [0]) == [0]
         for name in slaves:
             cluster.disks[name].gate.clear()
-        answers = await asyncio.gather(*(wire.ask(Request.LOCK, body("x", [queue])) for queue in (0, 1)))
+        answers = await asyncio.gather(
+            *(wire.ask(RequestCode.LOCK_BATCH_MQ, body("x", [queue])) for queue in (0, 1))
+        )
         assert [answer.code in (1, 14) for answer in answers] == [True, True]
 
 
 @pytest.mark.parametrize("bad", [b"", b"[]", body("", [0]), body("x", ["q"]), body("x", [0], group="a/b")])
 async def test_a_bad_request_is_refused_and_locks_nothing(lone, wire, bad):
     await wire.put_topic("t")
-    assert (await wire.ask(Request.LOCK, bad)).fields["error"] in ("bad_body", "illegal_name")
+    assert (await wire.ask(RequestCode.LOCK_BATCH_MQ, bad)).fields["error"] in ("bad_body", "illegal_name")
     assert await lock(wire, "y", [0]) == [0]
 
 
@@ -115,5 +117,5 @@ async def test_past_the_bound_new_locks_are_refused_and_old_ones_renewed(wire, m
     monkeypatch.setattr(locks, "MAX_LOCKS", 2)
     await wire.put_topic("t")
     assert await lock(wire, "x", [0, 1]) == [0, 1]
-    assert (await wire.ask(Request.LOCK, body("y", [2]))).fields["error"] == "too_many_locks"
+    assert (await wire.ask(RequestCode.LOCK_BATCH_MQ, body("y", [2]))).fields["error"] == "too_many_locks"
     assert await lock(wire, "x", [0, 1]) == [0, 1]

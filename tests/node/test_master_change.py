@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from kerolox.node.refusals import Refusal
-from kerolox.protocol.codes import PULL_COMMITS, Request
+from kerolox.node.broker.errors import Refusal
+from kerolox.protocol.codes import PULL_COMMITS, RequestCode
 from kerolox.protocol.message_id import MessageId
 from kerolox.store.small_file import SmallFile
 from tests.node.in_process import running
@@ -28,7 +28,7 @@ async def test_a_master_that_may_have_been_replaced_never_says_that_something_do
 
         ahead, route, by_key, by_id = await asyncio.gather(
             stale.pull("t", 2),
-            stale.ask(Request.ROUTE, topic="newer"),
+            stale.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="newer"),
             stale.by_key("t", "k"),
             cluster.nodes[old].find_by_id(message_id),
             return_exceptions=True,
@@ -59,7 +59,7 @@ async def test_a_pull_during_a_takeover_does_not_revive_the_offsets_of_a_deleted
         end = cluster.store(old).log_end
         await eventually(lambda: cluster.store(new).dispatched == end)
         cluster.disks[old].gate.clear()
-        deletion = asyncio.create_task(wire.ask(Request.DELETE_TOPIC, topic="t"))
+        deletion = asyncio.create_task(wire.ask(RequestCode.DELETE_TOPIC_IN_BROKER, topic="t"))
         await eventually(lambda: cluster.store(new).durable_end > end)
         await cluster.kill(old)
         await asyncio.gather(deletion, return_exceptions=True)

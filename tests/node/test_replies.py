@@ -3,8 +3,8 @@ import asyncio
 import orjson
 import pytest
 
-from kerolox.node import replies
-from kerolox.protocol.codes import Request
+from kerolox.node.broker import request_reply as replies
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.properties import decode_properties
 from tests.node.in_process import running
 from tests.node.wire import bodies, eventually
@@ -23,14 +23,14 @@ async def requester(cluster, name, client="asker", code=0):
 
     wire.connection.on_request = take
     await wire.ask(
-        Request.HEARTBEAT, orjson.dumps({"clientID": client, "producerDataSet": [{"groupName": "p"}]})
+        RequestCode.HEART_BEAT, orjson.dumps({"clientID": client, "producerDataSet": [{"groupName": "p"}]})
     )
     return wire
 
 
 async def reply(wire, body=b"pong", client="asker", topic=TOPIC):
     properties = {"MSG_TYPE": "reply", "CORRELATION_ID": "7", "REPLY_TO_CLIENT": client}
-    return await wire.send(topic, body, properties=properties, code=Request.REPLY_COMPACT)
+    return await wire.send(topic, body, properties=properties, code=RequestCode.SEND_REPLY_MESSAGE_V2)
 
 
 async def test_a_reply_reaches_its_requester_through_any_two_nodes_and_after_a_failover(tmp_path):

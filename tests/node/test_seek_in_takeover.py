@@ -1,7 +1,7 @@
 import asyncio
 
-from kerolox.node.operations.questions import Seek
-from kerolox.protocol.codes import Response
+from kerolox.node.operations.requests import Seek
+from kerolox.protocol.codes import ResponseCode
 from tests.node.in_process import running
 from tests.node.wire import eventually
 
@@ -30,4 +30,4 @@ async def test_a_master_that_is_taking_over_does_not_act_on_a_seek_that_its_tail
         cluster.disks[slow].gate.set()
 
         response = await pull
-        assert (response.code, response.fields["nextBeginOffset"]) == (Response.OFFSET_MOVED, "1")
+        assert (response.code, response.fields["nextBeginOffset"]) == (ResponseCode.PULL_OFFSET_MOVED, "1")

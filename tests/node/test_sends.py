@@ -5,7 +5,7 @@ import pytest
 
 from kerolox.protocol.address import Address
 from kerolox.protocol.batch import encode_batch
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import ONE_WAY
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.record import Record, decode_record, decode_records
@@ -39,7 +39,7 @@ async def test_long_field_names_and_binary_headers_are_served(wire):
         "bornTimestamp": 1,
         "flag": 0,
     }
-    response = await wire.call(replace(command(Request.SEND, b"go", **fields), binary=True))
+    response = await wire.call(replace(command(RequestCode.SEND_MESSAGE, b"go", **fields), binary=True))
     assert (response.code, response.binary) == (0, True)
     assert bodies(await wire.pull("t")) == [b"go"]
 
@@ -99,7 +99,7 @@ REFUSED = {
     "not a number": (send_command("new", h="x"), 1, "'h'"),
     "too large a number": (send_command("new", h=2**31), 1, "'h'"),
     "too large a time": (send_command("new", g=2**63), 1, "'g'"),
-    "missing field": (command(Request.SEND, b"x", topic="new"), 1, "'queueId'"),
+    "missing field": (command(RequestCode.SEND_MESSAGE, b"x", topic="new"), 1, "'queueId'"),
     "broken batch": (send_command("new", b"\0\0\0\x30short", m="true"), 13, "item 1"),
     "a batch's own properties": (
         send_command("new", encode_batch([(0, b"x", b"")]), properties={"UNIQ_KEY": "U" * 2**15}, m="true"),
@@ -137,7 +137,7 @@ async def test_ipv6_hosts_are_stored_and_routed(tmp_path):
         message_id = (await wire.stored("t")).fields["msgId"]
         record = await cluster.nodes["a"].find_by_id(MessageId.parse(message_id))
         assert (len(message_id), Address.unpack(record.born_host).host) == (56, "::1")
-        assert b'"[::1]:' in (await wire.ask(Request.ROUTE, topic="t")).body
+        assert b'"[::1]:' in (await wire.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="t")).body
 
 
 async def test_a_nearly_full_disk_refuses_sends_serves_reads_and_resumes(lone, wire):

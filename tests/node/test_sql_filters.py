@@ -4,9 +4,9 @@ from dataclasses import replace
 import orjson
 import pytest
 
-from kerolox.node import pulls
-from kerolox.node.operations.questions import ListFates
-from kerolox.protocol.codes import Request
+from kerolox.node.broker import pulls
+from kerolox.node.operations.requests import ListFates
+from kerolox.protocol.codes import RequestCode
 from tests.node.in_process import SMALL_STORE, running
 from tests.node.wire import bodies, eventually
 
@@ -19,7 +19,7 @@ async def fill(wire, numbers):
 async def subscribe(wire, expression, model="CLUSTERING"):
     subscription = {"topic": "t", "subString": expression, "subVersion": 1, "expressionType": "SQL92"}
     consumer = {"groupName": "g", "messageModel": model, "subscriptionDataSet": [subscription]}
-    await wire.ask(Request.HEARTBEAT, orjson.dumps({"clientID": "x", "consumerDataSet": [consumer]}))
+    await wire.ask(RequestCode.HEART_BEAT, orjson.dumps({"clientID": "x", "consumerDataSet": [consumer]}))
 
 
 @pytest.mark.parametrize("hot_bytes", [1, 2**20], ids=["cold", "hot"])
@@ -47,14 +47,16 @@ async def test_a_waiting_pull_sleeps_through_what_its_heartbeats_filter_rejects(
 async def test_a_bad_filter_is_refused_with_its_place(wire):
     async def check(expression):
         data = {"topic": "t", "subString": expression, "expressionType": "SQL92"}
-        return await wire.ask(Request.CHECK_FILTER, orjson.dumps({"group": "g", "subscriptionData": data}))
+        return await wire.ask(
+            RequestCode.CHECK_CLIENT_CONFIG, orjson.dumps({"group": "g", "subscriptionData": data})
+        )
 
     await fill(wire, [0])
     assert (await check("n > 1")).code == 0
     await subscribe(wire, "n >> 1")
     for refused in (await check("n >> 1"), await wire.pull("t", tags=None)):
         assert (refused.code, "at character 4 ('> 1')" in refused.remark) == (23, True)
-    assert (await wire.ask(Request.CHECK_FILTER, b"{")).fields["error"] == "bad_body"
+    assert (await wire.ask(RequestCode.CHECK_CLIENT_CONFIG, b"{")).fields["error"] == "bad_body"
 
 
 @pytest.mark.parametrize("model", ["CLUSTERING", "BROADCASTING"])
@@ -85,7 +87,7 @@ async def test_a_fate_respects_the_filter_also_once_the_members_have_gone(lone, 
     await fill(wire, [1, 9])
     await subscribe(wire, "n > 5")
     await eventually(lambda: "g" in lone.store("a").state.table("groups"))
-    await wire.ask(Request.LEAVE, clientID="x", consumerGroup="g")
+    await wire.ask(RequestCode.UNREGISTER_CLIENT, clientID="x", consumerGroup="g")
     questions = [ListFates(topic="t", queue=0, queue_offset=offset, tag=None) for offset in (0, 1)]
     pages = [await lone.nodes["a"].ask(question) for question in questions]
     assert [page.groups[0].fate for page in pages] == ["filtered_out", "pending"]

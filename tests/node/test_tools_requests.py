@@ -5,7 +5,7 @@ import re
 
 import orjson
 
-from kerolox.protocol.codes import PULL_COMMITS, Request
+from kerolox.protocol.codes import PULL_COMMITS, RequestCode
 from tests.node.in_process import running
 from tests.node.wire import bodies, command, eventually
 
@@ -17,11 +17,13 @@ def by_queue(response):
 
 
 async def put_group(wire, **settings):
-    return await wire.ask(Request.PUT_GROUP, orjson.dumps({"groupName": "g", **settings}))
+    return await wire.ask(
+        RequestCode.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, orjson.dumps({"groupName": "g", **settings})
+    )
 
 
 async def settings_of(wire):
-    return orjson.loads((await wire.ask(Request.GET_GROUP, group="g")).body)
+    return orjson.loads((await wire.ask(RequestCode.GET_SUBSCRIPTIONGROUP_CONFIG, group="g")).body)
 
 
 async def test_a_groups_settings_have_their_effect_and_outlive_a_failover(tmp_path):
@@ -35,7 +37,7 @@ async def test_a_groups_settings_have_their_effect_and_outlive_a_failover(tmp_pa
         assert (await wire.pull("t")).fields["error"] == "group_disabled"
         assert (await wire.pull("t", group="other")).code == 0
         assert (await settings_of(wire))["retryMaxTimes"] == 2
-        assert (await wire.ask(Request.DELETE_GROUP, groupName="g")).code == 0
+        assert (await wire.ask(RequestCode.DELETE_SUBSCRIPTIONGROUP, groupName="g")).code == 0
         assert ((await wire.pull("t")).code, (await settings_of(wire))["retryMaxTimes"]) == (0, 16)
 
 
@@ -45,48 +47,55 @@ async def test_a_group_can_be_set_neither_to_broadcast_nor_to_be_told_of_changes
     assert (await put_group(wire, retryMaxTimes="many")).fields["error"] == "bad_field"
     for model, code in (("CLUSTERING", 0), ("BROADCASTING", 16)):
         consumers = [{"groupName": "g", "messageModel": model}]
-        await wire.ask(Request.HEARTBEAT, orjson.dumps({"clientID": "x", "consumerDataSet": consumers}))
+        await wire.ask(RequestCode.HEART_BEAT, orjson.dumps({"clientID": "x", "consumerDataSet": consumers}))
         assert (await wire.pull("t")).code == code
     assert wire.notices == []
 
 
 async def test_an_offset_that_is_not_in_the_log_yet_is_in_the_groups_progress(wire, monkeypatch):
-    monkeypatch.setattr("kerolox.node.broker.OFFSET_FLUSH_TICKS", 10**9)
+    monkeypatch.setattr("kerolox.node.broker.broker.OFFSET_FLUSH_TICKS", 10**9)
     await wire.put_topic("t", 1, 1)
     await wire.stored("t")
     await wire.pull("t", 1, sysFlag=PULL_COMMITS, commitOffset=1)
     assert await wire.committed("t") == 1
-    (progress,) = by_queue(await wire.ask(Request.GROUP_PROGRESS, consumerGroup="g"))
+    (progress,) = by_queue(await wire.ask(RequestCode.GET_CONSUME_STATS, consumerGroup="g"))
     assert progress["consumerOffset"] == 1
-    assert orjson.loads((await wire.ask(Request.TOPIC_READERS, topic="t")).body) == {"groupList": ["g"]}
-    assert (await wire.ask(Request.DELETE_GROUP, groupName="g", cleanOffset="true")).code == 0
+    assert orjson.loads((await wire.ask(RequestCode.QUERY_TOPIC_CONSUME_BY_WHO, topic="t")).body) == {
+        "groupList": ["g"]
+    }
+    assert (await wire.ask(RequestCode.DELETE_SUBSCRIPTIONGROUP, groupName="g", cleanOffset="true")).code == 0
     assert await wire.committed("t") is None
 
 
 async def test_bounds_progress_and_seeks_agree(wire):
     async def seek(**fields):
-        return await wire.ask(Request.SEEK_GROUP, **{"topic": "t", "group": "g", "timestamp": -1} | fields)
+        return await wire.ask(
+            RequestCode.INVOKE_BROKER_TO_RESET_OFFSET,
+            **{"topic": "t", "group": "g", "timestamp": -1} | fields,
+        )
 
     await wire.put_topic("t", 2, 2)
     for body in (b"0", b"1", b"2"):
         await wire.stored("t", body)
     assert ((await seek()).code, (await seek(topic="missing")).code) == (26, 17)
     await wire.commit("t", 1)
-    bounds = by_queue(await wire.ask(Request.TOPIC_BOUNDS, topic="t"))
+    bounds = by_queue(await wire.ask(RequestCode.GET_TOPIC_STATS_INFO, topic="t"))
     assert [(each["maxOffset"], each["lastUpdateTimestamp"] > 0) for each in bounds] == [
         (3, True),
         (0, False),
     ]
-    progress = by_queue(await wire.ask(Request.GROUP_PROGRESS, consumerGroup="g"))
+    progress = by_queue(await wire.ask(RequestCode.GET_CONSUME_STATS, consumerGroup="g"))
     assert [(each["brokerOffset"], each["consumerOffset"]) for each in progress] == [(3, 1), (0, 0)]
-    assert by_queue(await wire.ask(Request.GROUP_PROGRESS, consumerGroup="unknown")) == []
+    assert by_queue(await wire.ask(RequestCode.GET_CONSUME_STATS, consumerGroup="unknown")) == []
     assert (by_queue(await seek()), by_queue(await seek(timestamp=1))) == ([3, 0], [0, 0])
     assert (await seek(queueId=0, offset=9)).code == 1
     assert by_queue(await seek(queueId=0, offset=2)) == [2]
     assert (await wire.pull("t", 1)).fields["nextBeginOffset"] == "2"
     assert bodies(await wire.pull("t", 2)) == [b"2"]
-    assert orjson.loads((await wire.ask(Request.TOPIC_READERS, topic="t")).body) == {"groupList": ["g"]}
-    assert (await wire.ask(Request.DELETE_GROUP, groupName="g", cleanOffset="true")).code == 0
+    assert orjson.loads((await wire.ask(RequestCode.QUERY_TOPIC_CONSUME_BY_WHO, topic="t")).body) == {
+        "groupList": ["g"]
+    }
+    assert (await wire.ask(RequestCode.DELETE_SUBSCRIPTIONGROUP, groupName="g", cleanOffset="true")).code == 0
     assert await wire.committed("t") is None
 
 
@@ -94,16 +103,20 @@ async def test_a_member_behind_one_slave_is_described_and_asked_through_another(
     async with running(tmp_path, "abc") as cluster:
         _, slave, other = await cluster.roles()
         member, tool = await cluster.wire(slave), await cluster.wire(other)
-        assert (await tool.ask(Request.GROUP_CONSUMERS, consumerGroup="g")).code == 206
+        assert (await tool.ask(RequestCode.GET_CONSUMER_CONNECTION_LIST, consumerGroup="g")).code == 206
         consumer = {
             "groupName": "g",
             "consumeType": 0,
             "subscriptionDataSet": [{"topic": "t", "subString": "a"}],
         }
-        heartbeat = command(Request.HEARTBEAT, orjson.dumps({"clientID": "x", "consumerDataSet": [consumer]}))
+        heartbeat = command(
+            RequestCode.HEART_BEAT, orjson.dumps({"clientID": "x", "consumerDataSet": [consumer]})
+        )
         heartbeat.language, heartbeat.version = "GO", 317
         await member.call(heartbeat)
-        group = orjson.loads((await tool.ask(Request.GROUP_CONSUMERS, consumerGroup="g")).body)
+        group = orjson.loads(
+            (await tool.ask(RequestCode.GET_CONSUMER_CONNECTION_LIST, consumerGroup="g")).body
+        )
         [connection] = group["connectionSet"]
         assert [connection[name] for name in ("clientId", "language", "version")] == ["x", "GO", 317]
         assert (group["consumeType"], group["subscriptionTable"]["t"]["tagsSet"]) == (
@@ -111,19 +124,21 @@ async def test_a_member_behind_one_slave_is_described_and_asked_through_another(
             ["a"],
         )
 
-        asking = asyncio.create_task(tool.ask(Request.CONSUMER_STATUS, consumerGroup="g", clientId="x"))
+        asking = asyncio.create_task(
+            tool.ask(RequestCode.GET_CONSUMER_RUNNING_INFO, consumerGroup="g", clientId="x")
+        )
         [asked] = await eventually(lambda: [each for each in member.notices if each.code == 307])
         member.connection._write(asked.reply(0, body=b"busy").encode())
         assert (await asking).body == b"busy"
 
         async def is_listed():
-            return b"%RETRY%g" in (await tool.ask(Request.LIST_TOPICS)).body
+            return b"%RETRY%g" in (await tool.ask(RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER)).body
 
         await eventually(is_listed)
 
 
 async def test_of_a_name_servers_settings_only_the_one_that_mqadmin_sets_by_itself_is_accepted(wire):
-    codes = (Request.PUT_SETTING, Request.GET_SETTING, Request.DELETE_SETTING)
+    codes = (RequestCode.PUT_KV_CONFIG, RequestCode.GET_KV_CONFIG, RequestCode.DELETE_KV_CONFIG)
     for namespace, answers in (("ORDER_TOPIC_CONFIG", [0, 0, 0]), ("mine", [3, 3, 3])):
         assert [(await wire.ask(code, namespace=namespace, key="t")).code for code in codes] == answers
 

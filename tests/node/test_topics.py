@@ -3,14 +3,14 @@ from dataclasses import replace
 import orjson
 
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import MULTI_TAG, Request
+from kerolox.protocol.codes import MULTI_TAG, RequestCode
 from kerolox.protocol.record import decode_record
 from tests.node.in_process import GROUP, running
 from tests.node.wire import bodies, command, log_offset
 
 
 async def route(wire, topic):
-    response = await wire.ask(Request.ROUTE, topic=topic)
+    response = await wire.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic=topic)
     return orjson.loads(response.body) if response.code == 0 else response.code
 
 
@@ -33,11 +33,13 @@ async def test_auto_creation_can_be_switched_off(tmp_path):
 
 async def test_system_topics_exist_and_cannot_be_changed(wire):
     names = ["SELF_TEST_TOPIC", "BenchmarkTest", "OFFSET_MOVED_EVENT", "RMQ_SYS_TRACE_TOPIC", "demo", GROUP]
-    assert set(names) < set(orjson.loads((await wire.ask(Request.LIST_TOPICS)).body)["topicList"])
+    assert set(names) < set(
+        orjson.loads((await wire.ask(RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER)).body)["topicList"]
+    )
     assert [(await wire.send(name)).code for name in names] == [16, 0, 16, 0, 0, 0]
     for name in [*names, "KEROLOX_STATE", "TBW102"]:
         assert (await wire.put_topic(name)).code == 29
-        assert (await wire.ask(Request.DELETE_TOPIC, topic=name)).code == 29
+        assert (await wire.ask(RequestCode.DELETE_TOPIC_IN_BROKER, topic=name)).code == 29
 
 
 async def test_permissions_are_enforced(wire):
@@ -67,8 +69,8 @@ async def test_a_topics_settings_and_the_data_version_survive_a_restart(lone, wi
     await lone.start("a")
     wire = await lone.wire("a")
 
-    topics = orjson.loads((await wire.ask(Request.ALL_TOPICS)).body)
-    topic = orjson.loads((await wire.ask(Request.GET_TOPIC, topic="t")).body)
+    topics = orjson.loads((await wire.ask(RequestCode.GET_ALL_TOPIC_CONFIG)).body)
+    topic = orjson.loads((await wire.ask(RequestCode.GET_TOPIC_CONFIG, topic="t")).body)
     assert (topics["dataVersion"]["counter"], topics["topicConfigTable"]["t"]) == (2, topic)
     assert (topic["readQueueNums"], topic["topicFilterType"], topic["topicSysFlag"]) == (5, "MULTI_TAG", 1)
     await wire.stored("t")
@@ -79,14 +81,14 @@ async def test_a_deleted_and_recreated_topic_starts_empty_at_offset_0(wire):
     old = await wire.stored("t", b"old", properties={"KEYS": "k"})
     await wire.commit("t", 1)
     await wire.pull("t", 1, group="riding", sysFlag=1, commitOffset=1)
-    assert (await wire.ask(Request.DELETE_TOPIC, topic="t")).code == 0
+    assert (await wire.ask(RequestCode.DELETE_TOPIC_IN_BROKER, topic="t")).code == 0
     assert (await route(wire, "t"), (await wire.pull("t")).code) == (17, 17)
 
     assert (await wire.stored("t", b"new")).fields["queueOffset"] == "0"
     assert bodies(await wire.pull("t")) == [b"new"]
     assert (await wire.committed("t"), await wire.committed("t", "riding")) == (None, None)
     assert (await wire.by_key("t", "k")).code == 22
-    assert (await wire.ask(Request.FIND_BY_OFFSET, offset=log_offset(old))).code == 1
+    assert (await wire.ask(RequestCode.VIEW_MESSAGE_BY_ID, offset=log_offset(old))).code == 1
 
 
 async def test_retry_topics_are_routed_before_the_first_heartbeat(wire):
@@ -108,5 +110,10 @@ async def test_a_route_has_one_entry_whose_id_0_is_the_master_or_the_groups_adve
 
 async def test_old_clients_get_bare_broker_ids(lone, wire):
     bare = b'"brokerAddrs":{0:"%b"}' % str(lone.config.nodes["a"].client).encode()
-    assert bare in (await wire.call(replace(command(Request.ROUTE, topic="TBW102"), version=317))).body
-    assert bare in (await wire.ask(Request.CLUSTER)).body
+    assert (
+        bare
+        in (
+            await wire.call(replace(command(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="TBW102"), version=317))
+        ).body
+    )
+    assert bare in (await wire.ask(RequestCode.GET_BROKER_CLUSTER_INFO)).body

@@ -6,10 +6,10 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 import orjson
 import pytest
 
-from kerolox.node.depot import Depot
-from kerolox.node.topic_marks import TOPICS
-from kerolox.node.topics import plain_topic
-from kerolox.protocol.codes import Request
+from kerolox.node.broker.scheduler import Depot
+from kerolox.node.broker.topic_marks import TOPICS
+from kerolox.node.broker.topics import plain_topic
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.record import decode_records
 from kerolox.store import Put
 from tests.node.in_process import running
@@ -43,11 +43,11 @@ async def end(wire, sent, verdict, **overrides):
         "commitOrRollback": verdict,
         "msgId": sent.fields["transactionId"],
     }
-    return await wire.ask(Request.END_TRANSACTION, **fields | overrides)
+    return await wire.ask(RequestCode.END_TRANSACTION, **fields | overrides)
 
 
 async def recall(wire, sent, topic="t"):
-    return await wire.ask(Request.RECALL, topic=topic, recallHandle=sent.fields["recallHandle"])
+    return await wire.ask(RequestCode.RECALL_MESSAGE, topic=topic, recallHandle=sent.fields["recallHandle"])
 
 
 async def send_back(wire, record, level=1, **overrides):
@@ -57,12 +57,12 @@ async def send_back(wire, record, level=1, **overrides):
         "delayLevel": level,
         "originMsgId": record.unique_key,
     }
-    return await wire.ask(Request.SEND_BACK, **fields | overrides)
+    return await wire.ask(RequestCode.CONSUMER_SEND_MSG_BACK, **fields | overrides)
 
 
 async def produce_for(wire, group="p"):
     body = orjson.dumps({"clientID": "c", "producerDataSet": [{"groupName": group}]})
-    assert (await wire.ask(Request.HEARTBEAT, body)).code == 0
+    assert (await wire.ask(RequestCode.HEART_BEAT, body)).code == 0
 
 
 def error(response):
@@ -140,9 +140,15 @@ async def test_a_recall_holds_may_be_repeated_and_fails_once_the_timer_has_fired
     distant = await wire.stored("t", b"recalled", properties={"TIMER_DELAY_SEC": "900", "UNIQ_KEY": "a b"})
     near = await wire.stored("t", b"fired", properties={"TIMER_DELAY_MS": "1"})
     assert error(await recall(wire, distant, topic="other")) == (604, "bad_handle")
-    assert error(await wire.ask(Request.RECALL, topic="t", recallHandle="é?")) == (604, "bad_handle")
+    assert error(await wire.ask(RequestCode.RECALL_MESSAGE, topic="t", recallHandle="é?")) == (
+        604,
+        "bad_handle",
+    )
     forged = urlsafe_b64encode(b"v1 t broker-a 1 other-key 0").decode()
-    assert error(await wire.ask(Request.RECALL, topic="t", recallHandle=forged)) == (604, "not_pending")
+    assert error(await wire.ask(RequestCode.RECALL_MESSAGE, topic="t", recallHandle=forged)) == (
+        604,
+        "not_pending",
+    )
     for _ in range(2):
         assert (await recall(wire, distant)).fields == {"msgId": "a b", "MSG_REGION": "DefaultRegion"}
     assert [record.body for record in await records(wire, "t")] == [b"fired"]
@@ -187,8 +193,8 @@ async def test_the_first_verdict_on_a_transaction_is_final(lone):
 
 
 async def test_an_undecided_half_is_checked_with_a_live_producer_and_given_up_in_the_end(lone, monkeypatch):
-    monkeypatch.setattr("kerolox.node.transactions.CHECK_INTERVAL_MS", 1)
-    monkeypatch.setattr("kerolox.node.transactions.NO_PRODUCER_MS", 1)
+    monkeypatch.setattr("kerolox.node.broker.transactions.CHECK_INTERVAL_MS", 1)
+    monkeypatch.setattr("kerolox.node.broker.transactions.NO_PRODUCER_MS", 1)
     wire, store = lone
     await produce_for(wire, "another")
     sent = await half(wire, b"doubt", CHECK_IMMUNITY_TIME_IN_SECONDS="0", TRANSACTION_CHECK_TIMES="14")
@@ -212,7 +218,7 @@ async def test_what_waited_for_a_deleted_topic_reaches_no_new_one_of_its_name(lo
     timer = await wire.stored("t", properties={"TIMER_DELAY_SEC": "900"})
     undecided = await half(wire, b"old")
     await wire.stored("other", properties={"TIMER_DELAY_SEC": "900"})
-    await wire.ask(Request.DELETE_TOPIC, topic="t")
+    await wire.ask(RequestCode.DELETE_TOPIC_IN_BROKER, topic="t")
     await wire.put_topic("t")
     assert error(await end(wire, undecided, 8)) == (1, "no_such_message")
     assert error(await recall(wire, timer)) == (604, "not_pending")
@@ -253,7 +259,7 @@ async def test_a_fault_over_one_due_message_holds_up_no_other(lone, monkeypatch)
 
 
 async def test_a_half_is_still_checked_after_the_clock_was_set_back(tmp_path, monkeypatch):
-    monkeypatch.setattr("kerolox.node.transactions.NO_PRODUCER_MS", 1)
+    monkeypatch.setattr("kerolox.node.broker.transactions.NO_PRODUCER_MS", 1)
     async with running(tmp_path) as cluster:
         wire, store = await cluster.wire("a"), cluster.store("a")
         await wire.stored("t", properties={"TIMER_DELAY_MS": "1"})
@@ -295,7 +301,9 @@ async def test_a_message_that_is_sent_back_returns_later_each_time_and_then_dies
 async def test_a_half_message_cannot_be_fetched_by_sending_it_back(lone):
     wire, _ = lone
     sent = await half(wire, b"secret")
-    response = await wire.ask(Request.SEND_BACK, group="g", offset=log_offset(sent), delayLevel=-1)
+    response = await wire.ask(
+        RequestCode.CONSUMER_SEND_MSG_BACK, group="g", offset=log_offset(sent), delayLevel=-1
+    )
     assert error(response) == (1, "no_such_message")
 
 
@@ -305,7 +313,9 @@ async def test_a_plain_send_to_a_retry_topic_dies_when_it_is_over_its_limit_or_i
     await wire.stored("%RETRY%g", b"over it", j=3, l=2, properties={"DELAY": "18"})
     await wire.stored("%RETRY%g", b"over the default", j=17)
     queue = {"topic": "t", "brokerName": "broker-a", "queueId": 0}
-    await wire.ask(Request.LOCK, orjson.dumps({"consumerGroup": "g", "clientId": "c", "mqSet": [queue]}))
+    await wire.ask(
+        RequestCode.LOCK_BATCH_MQ, orjson.dumps({"consumerGroup": "g", "clientId": "c", "mqSet": [queue]})
+    )
     await wire.stored("%RETRY%g", b"ordered", j=1)
     assert bodies(await wire.pull("%DLQ%g")) == [b"over it", b"over the default", b"ordered"]
     assert store.parked.counts == [0, 0, 1, 0]
@@ -328,7 +338,7 @@ async def test_a_slave_forwards_it_all_and_a_new_master_takes_it_over(tmp_path):
         assert (await end(wire, committed, 8)).code == 0
         (question,) = await eventually(lambda: wire.notices, 45)
         reply = question.fields | {"producerGroup": "p", "commitOrRollback": 8}
-        assert (await wire.ask(Request.END_TRANSACTION, **reply)).code == 0
+        assert (await wire.ask(RequestCode.END_TRANSACTION, **reply)).code == 0
         assert sorted(each.body for each in await records(wire, "t", 3)) == [
             b"checked",
             b"committed",

@@ -1,6 +1,6 @@
 import asyncio
 
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from tests.node.in_process import running
 from tests.node.wire import eventually
 
@@ -15,7 +15,8 @@ async def test_writes_that_wait_for_confirmation_keep_none_of_their_requests(tmp
         cluster.disks[master].gate.clear()
         commit = {"consumerGroup": "g", "topic": "t", "queueId": 0, "commitOffset": 1}
         writes = asyncio.gather(
-            wire.send("t", junk=JUNK), wire.ask(Request.COMMIT_OFFSET, JUNK.encode(), junk=JUNK, **commit)
+            wire.send("t", junk=JUNK),
+            wire.ask(RequestCode.UPDATE_CONSUMER_OFFSET, JUNK.encode(), junk=JUNK, **commit),
         )
         appender = cluster.nodes[master].member.board.broker._appender
         await eventually(lambda: appender._changes.entries)

@@ -6,7 +6,7 @@ import orjson
 
 from kerolox.client.connection import Connection
 from kerolox.protocol.batch import encode_batch
-from kerolox.protocol.codes import PULL_HAS_FILTER, PULL_MAY_WAIT, Request
+from kerolox.protocol.codes import PULL_HAS_FILTER, PULL_MAY_WAIT, RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.properties import encode_properties
 from kerolox.protocol.record import decode_records
@@ -16,7 +16,7 @@ def command(code, body=b"", **fields):
     return Command(code, {name: str(value) for name, value in fields.items()}, body)
 
 
-def send_command(topic, body=b"x", queue=0, properties=None, code=Request.SEND_COMPACT, **overrides):
+def send_command(topic, body=b"x", queue=0, properties=None, code=RequestCode.SEND_MESSAGE_V2, **overrides):
     fields = {"a": "p", "b": topic, "c": "TBW102", "d": 4, "e": queue, "f": 0, "g": 1, "h": 0}
     return command(code, body, **fields | {"i": encode_properties(properties or {}).decode()} | overrides)
 
@@ -35,7 +35,7 @@ def pull_command(topic, offset=0, queue=0, wait_ms=0, tags="*", group="g", **ove
         "subVersion": 0,
         "subscription": tags or "",
     }
-    return command(Request.PULL, **fields | overrides)
+    return command(RequestCode.PULL_MESSAGE, **fields | overrides)
 
 
 def bodies(response):
@@ -82,24 +82,37 @@ class Wire:
 
     async def send_batch(self, topic, items):
         body = encode_batch((0, body, encode_properties(properties)) for body, properties in items)
-        return await self.send(topic, body, code=Request.SEND_BATCH, m="true")
+        return await self.send(topic, body, code=RequestCode.SEND_BATCH_MESSAGE, m="true")
 
     async def pull(self, *arguments, **options):
         return await self.call(pull_command(*arguments, **options))
 
     async def put_topic(self, topic, read=4, write=4, perm=6, **more):
         return await self.ask(
-            Request.PUT_TOPIC, topic=topic, readQueueNums=read, writeQueueNums=write, perm=perm, **more
+            RequestCode.UPDATE_AND_CREATE_TOPIC,
+            topic=topic,
+            readQueueNums=read,
+            writeQueueNums=write,
+            perm=perm,
+            **more,
         )
 
     async def commit(self, topic, offset, group="g", queue=0):
         return await self.ask(
-            Request.COMMIT_OFFSET, consumerGroup=group, topic=topic, queueId=queue, commitOffset=offset
+            RequestCode.UPDATE_CONSUMER_OFFSET,
+            consumerGroup=group,
+            topic=topic,
+            queueId=queue,
+            commitOffset=offset,
         )
 
     async def committed(self, topic, group="g", queue=0, zero="false"):
         response = await self.ask(
-            Request.READ_OFFSET, consumerGroup=group, topic=topic, queueId=queue, setZeroIfNotFound=zero
+            RequestCode.QUERY_CONSUMER_OFFSET,
+            consumerGroup=group,
+            topic=topic,
+            queueId=queue,
+            setZeroIfNotFound=zero,
         )
         assert response.code in (0, 22), response.remark
         return int(response.fields["offset"]) if response.code == 0 else None
@@ -108,12 +121,12 @@ class Wire:
         subscription = {"topic": topic, "subString": tags, "subVersion": version}
         consumer = {"groupName": group, "subscriptionDataSet": [subscription]}
         body = orjson.dumps({"clientID": client_id, "consumerDataSet": [consumer]})
-        return await self.ask(Request.HEARTBEAT, body)
+        return await self.ask(RequestCode.HEART_BEAT, body)
 
     async def members(self, group="g"):
-        response = await self.ask(Request.GROUP_MEMBERS, consumerGroup=group)
+        response = await self.ask(RequestCode.GET_CONSUMER_LIST_BY_GROUP, consumerGroup=group)
         return orjson.loads(response.body)["consumerIdList"] if response.code == 0 else []
 
     async def by_key(self, topic, key, **overrides):
         fields = {"maxNum": 64, "beginTimestamp": 0, "endTimestamp": 2**63 - 1} | overrides
-        return await self.ask(Request.FIND_BY_KEY, topic=topic, key=key, **fields)
+        return await self.ask(RequestCode.QUERY_MESSAGE, topic=topic, key=key, **fields)

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from tests.chaos.support import SMALL_SEGMENTS, in_sync, need, until
-from tests.controller.guarded_etcd import PASSWORD, run_guarded_etcd
 from tests.operations.guide import Guide, follow, shell, under_load
+from tests.replication.controller.guarded_etcd import PASSWORD, run_guarded_etcd
 
 
 @pytest.fixture

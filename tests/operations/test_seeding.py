@@ -12,7 +12,7 @@ BARE_SERVE = """
 import sys
 from dataclasses import replace
 from kerolox.admin.cli import main
-from kerolox.node import config
+from kerolox.node.config import model as config
 from kerolox.protocol.address import Address
 
 lone = config.lone_node()

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kerolox.replication.controller import GroupState
-from kerolox.replication.epochs import Diverged, Epoch, LogShape, Reseed, Resume, plan_alignment
-from kerolox.replication.roles import Assignment, ControllerBehind, Role, assignment_for
+from kerolox.replication.ha.epochs import Diverged, Epoch, LogShape, Reseed, Resume, plan_alignment
+from kerolox.replication.ha.roles import Assignment, ControllerBehind, Role, assignment_for
 
 
 def shape(epochs, end, start=0):

@@ -7,8 +7,8 @@ import pytest
 
 from kerolox.replication.controller.orders import ELECT, RECOVER, REMOVE, Order
 from kerolox.replication.controller.steps import StepRefused
-from kerolox.store.log_repair import Unconfirmed
-from kerolox.store.origin import Origin
+from kerolox.store.log.origin import Origin
+from kerolox.store.log.repair import Unconfirmed
 from tests.node.in_process import GROUP, SMALL_STORE, running
 from tests.node.wire import bodies, eventually
 
@@ -57,7 +57,7 @@ async def test_a_log_from_before_a_forced_election_does_not_vouch_for_a_repair(t
     async with running(tmp_path, "ab", witnesses="w") as cluster:
         old, new = await part_ways(cluster)
         await (await cluster.wire(new)).stored("t", b"in its place, and longer than it")
-        monkeypatch.setattr("kerolox.replication.slave.Slave.run", lambda self: asyncio.Event().wait())
+        monkeypatch.setattr("kerolox.replication.ha.slave.Slave.run", lambda self: asyncio.Event().wait())
         await cluster.start(old)
         fetch, end = cluster.store(new).fetch_from_replica, cluster.store(old).confirmed
         assert [type(copy) async for copy in fetch(0, 100)] == [bytes]
@@ -156,6 +156,6 @@ async def test_a_cluster_that_lost_every_vote_is_recovered_from_its_logs(tmp_pat
 async def test_a_status_before_the_controller_runs_offers_no_forced_step(tmp_path, monkeypatch):
     async with running(tmp_path) as cluster:
         await cluster.kill("a")
-        monkeypatch.setattr("kerolox.node.member.Member.run", lambda self: asyncio.Event().wait())
+        monkeypatch.setattr("kerolox.node.cluster.member.Member.run", lambda self: asyncio.Event().wait())
         await cluster.start("a")
         assert view(cluster, "a")["controller"]["forced_steps"] == []

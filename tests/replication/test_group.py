@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from kerolox.protocol.codes import Request
-from kerolox.replication.feed import Feed
+from kerolox.protocol.codes import RequestCode
+from kerolox.replication.ha.feed import Feed
 from kerolox.store.small_file import SmallFile
 from tests.node.in_process import SMALL_STORE, running
 from tests.node.wire import bodies, eventually, log_offset
@@ -65,7 +65,7 @@ async def test_nothing_above_the_confirm_offset_is_answered_or_visible_and_a_pul
 
     assert [(await wire.pull("t", queue_offset)).code for queue_offset in (0, 1, 2)] == [19, 19, 21]
     assert (await wire.by_key("t", "k")).code == 22
-    assert (await wire.ask(Request.FIND_BY_OFFSET, offset=offset)).code == 1
+    assert (await wire.ask(RequestCode.VIEW_MESSAGE_BY_ID, offset=offset)).code == 1
     assert not send.done()
 
     pair.disks[held].gate.set()

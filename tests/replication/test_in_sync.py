@@ -1,8 +1,8 @@
 from dataclasses import replace
 
 from kerolox.replication.controller import GroupState
-from kerolox.replication.in_sync import LAG_TICKS, MAX_BACK_OFF_TICKS, STALL_TICKS, InSyncTracker
-from kerolox.replication.messages import Ack
+from kerolox.replication.ha.in_sync import LAG_TICKS, MAX_BACK_OFF_TICKS, STALL_TICKS, InSyncTracker
+from kerolox.replication.ha.messages import Ack
 
 
 class Master:

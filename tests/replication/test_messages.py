@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kerolox.protocol.errors import ProtocolError
-from kerolox.replication import messages
-from kerolox.replication.epochs import Epoch, LogShape
-from kerolox.replication.messages import Ack, Data, RangeRequest, Welcome
+from kerolox.replication.ha import messages
+from kerolox.replication.ha.epochs import Epoch, LogShape
+from kerolox.replication.ha.messages import Ack, Data, RangeRequest, Welcome
 
 offsets = st.integers(0, 2**63 - 1)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from kerolox.replication.controller.messages import Relay
-from tests.controller.world import World, history
+from kerolox.replication.controller.raft.messages import Relay
+from tests.replication.controller.world import World, history
 
 
 def show_tip(tip):

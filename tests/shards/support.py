@@ -7,7 +7,7 @@ import aiohttp
 
 from kerolox.admin.http import serving_http
 from kerolox.client.routes import parse_route
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.testing.ports import Ports
 from tests.admin.api import Api
 from tests.node.in_process import Cluster
@@ -51,7 +51,7 @@ class Shards(Cluster):
         await eventually(lambda: all(node.member.groups.is_out(group) for node in nodes), PATIENCE_S)
 
     async def route(self, name, topic):
-        response = await (await self.wire(name)).ask(Request.ROUTE, topic=topic)
+        response = await (await self.wire(name)).ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic=topic)
         assert response.code == 0, response.remark
         return parse_route(topic, response.body)
 

@@ -10,7 +10,7 @@ from kerolox.client import KeroloxError, connect
 from kerolox.client.connection import Connection
 from kerolox.client.security import Security
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import ERROR, Request
+from kerolox.protocol.codes import ERROR, RequestCode
 from tests.node.wire import Wire, bodies
 from tests.shards.support import PATIENCE_S, A, B
 
@@ -58,12 +58,12 @@ async def test_a_reply_reaches_a_requester_that_only_another_group_knows(two):
 
     requester.connection.on_request = take_reply
     heartbeat = {"clientID": "asker", "producerDataSet": [{"groupName": "p"}]}
-    assert (await requester.ask(Request.HEARTBEAT, orjson.dumps(heartbeat))).code == 0
+    assert (await requester.ask(RequestCode.HEART_BEAT, orjson.dumps(heartbeat))).code == 0
 
     def reply(to):
         properties = {"REPLY_TO_CLIENT": to, "CORRELATION_ID": "1"}
         return responder.send(
-            "demo_REPLY_TOPIC", b"answer", properties=properties, code=Request.REPLY_COMPACT
+            "demo_REPLY_TOPIC", b"answer", properties=properties, code=RequestCode.SEND_REPLY_MESSAGE_V2
         )
 
     stored = await reply("asker")
@@ -85,7 +85,9 @@ async def test_an_id_of_another_group_is_shown_only_to_a_user_who_may_read_it(ma
         security = Security(user, f"the-{user}'s-secret".encode())
         connection = await Connection.open(Address.parse(cluster["a"].client), security=security)
         try:
-            return await Wire(connection).ask(Request.FIND_BY_OFFSET, offset=int(id[-16:], 16), msgId=id)
+            return await Wire(connection).ask(
+                RequestCode.VIEW_MESSAGE_BY_ID, offset=int(id[-16:], 16), msgId=id
+            )
         finally:
             connection.close()
 

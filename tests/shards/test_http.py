@@ -159,7 +159,7 @@ async def test_a_group_that_never_met_a_consumer_still_counts_its_lag(two):
 
 
 async def test_a_warning_about_queues_names_their_replica_group(two, monkeypatch):
-    monkeypatch.setattr("kerolox.node.operations.hazards.DESERTED_S", 0)
+    monkeypatch.setattr("kerolox.node.operations.warnings.DESERTED_S", 0)
     api, wire = two.api["w"], await two.wire("b")
     await api.create("t", 1)
     await join(wire, "one")

@@ -3,9 +3,9 @@
 import orjson
 
 from kerolox.client.routes import CLUSTER, parse_route
-from kerolox.node.topic_marks import MARKS, TOPICS, Mark, mark_of, offer
-from kerolox.node.topics import plain_topic
-from kerolox.protocol.codes import ERROR, Request, Response
+from kerolox.node.broker.topic_marks import MARKS, TOPICS, Mark, mark_of, offer
+from kerolox.node.broker.topics import plain_topic
+from kerolox.protocol.codes import ERROR, RequestCode, ResponseCode
 from kerolox.store import Delete, State
 from tests.node.wire import bodies, eventually, log_offset
 from tests.shards.support import PATIENCE_S, A, B, shards
@@ -24,9 +24,15 @@ async def test_a_topic_spans_the_groups_however_it_was_made(two):
             B: two.config.nodes["b"].client,
         }
         wire = await two.wire(name)
-        assert (await wire.ask(Request.ROUTE, topic="none")).code == Response.NO_SUCH_TOPIC
-        assert {"by-send", A, B} <= {*orjson.loads((await wire.ask(Request.LIST_TOPICS)).body)["topicList"]}
-        assert [*parse_route(CLUSTER, (await wire.ask(Request.CLUSTER)).body).masters] == [A, B]
+        assert (
+            await wire.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="none")
+        ).code == ResponseCode.TOPIC_NOT_EXIST
+        assert {"by-send", A, B} <= {
+            *orjson.loads((await wire.ask(RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER)).body)["topicList"]
+        }
+        assert [
+            *parse_route(CLUSTER, (await wire.ask(RequestCode.GET_BROKER_CLUSTER_INFO)).body).masters
+        ] == [A, B]
     await a.stored("by-broker", queue=5, c="")
 
 
@@ -42,13 +48,13 @@ async def test_rocketmqs_requests_change_and_delete_in_one_group_and_the_api_in_
     assert len((await two.route("b", "t")).writable) == 10
 
     await b.stored("t", b"kept")
-    assert (await a.ask(Request.DELETE_TOPIC, topic="t")).code == 0
+    assert (await a.ask(RequestCode.DELETE_TOPIC_IN_BROKER, topic="t")).code == 0
     await b.stored("later")
     assert await two.queues("w", "later") == {A: 4, B: 4}
     assert await two.queues("w", "t") == {B: 5}
     assert bodies(await b.pull("t")) == [b"kept"]
     await api.do("DELETE", "/v1/topics/t")
-    assert (await a.ask(Request.ROUTE, topic="t")).code == Response.NO_SUCH_TOPIC
+    assert (await a.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="t")).code == ResponseCode.TOPIC_NOT_EXIST
     await b.stored("t")
     assert await two.queues("a", "t") == {A: 4, B: 4}
 
@@ -65,8 +71,11 @@ async def test_a_group_that_is_out_keeps_its_queues_and_catches_up(two):
     assert (route.masters, len(route.readable)) == ({A: two.config.nodes["a"].client, B: None}, 4)
     assert (await two.route("a", "ordered")).masters[B] == two.config.nodes["b"].client
     assert await two.queues("a", "%DLQ%g") == {B: 1}
-    unsure = await a.ask(Request.ROUTE, topic="none")
-    assert (unsure.code, unsure.fields[ERROR]) == (Response.UNAVAILABLE, "replica_group_unreachable")
+    unsure = await a.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="none")
+    assert (unsure.code, unsure.fields[ERROR]) == (
+        ResponseCode.SERVICE_NOT_AVAILABLE,
+        "replica_group_unreachable",
+    )
     await a.stored("by-send")
     assert (await api.do("POST", "/v1/topics", {"name": "by-api", "queues": 7}))["unreachable"] == [B]
     assert (await api.do("PATCH", "/v1/topics/t", {"queues": 3}))["unreachable"] == [B]
@@ -83,7 +92,7 @@ async def test_a_group_that_is_out_keeps_its_queues_and_catches_up(two):
 
 
 async def test_a_large_table_travels_in_pages(two, monkeypatch):
-    monkeypatch.setattr("kerolox.node.topic_feed.PAGE_TOPICS", 4)
+    monkeypatch.setattr("kerolox.node.broker.topic_feed.PAGE_TOPICS", 4)
     await two.kill("b")
     a, names = await two.wire("a"), [f"t{number:02}" for number in range(12)]
     for name in names:
@@ -115,7 +124,9 @@ async def test_an_id_finds_its_group_from_any_node_even_without_a_master(tmp_pat
             for name in cluster.nodes:
                 for group, receipt in sent.items():
                     id, wire = receipt.fields["msgId"], await cluster.wire(name)
-                    found = await wire.ask(Request.FIND_BY_OFFSET, offset=log_offset(receipt), msgId=id)
+                    found = await wire.ask(
+                        RequestCode.VIEW_MESSAGE_BY_ID, offset=log_offset(receipt), msgId=id
+                    )
                     assert bodies(found) == [group.encode()]
                     assert (await cluster.api[name].get(f"/v1/messages/{id}"))["replica_group"] == group
 
@@ -147,12 +158,12 @@ def test_what_a_group_adopts():
 
 
 async def test_a_deleted_topic_leaves_no_mark_once_no_group_has_it(two, monkeypatch):
-    monkeypatch.setattr("kerolox.node.topic_feed.TOMBSTONE_MS", 0)
-    monkeypatch.setattr("kerolox.node.topic_tables.SWEEP_TICKS", 1)
+    monkeypatch.setattr("kerolox.node.broker.topic_feed.TOMBSTONE_MS", 0)
+    monkeypatch.setattr("kerolox.node.cluster.topic_tables.SWEEP_TICKS", 1)
     for name in ("gone", "kept-by-b"):
         await two.api["w"].create(name)
         await two.route("a", name)  # The mark's lifetime is what gives a time to hear of b's copy.
-    await (await two.wire("a")).ask(Request.DELETE_TOPIC, topic="kept-by-b")
+    await (await two.wire("a")).ask(RequestCode.DELETE_TOPIC_IN_BROKER, topic="kept-by-b")
     await two.api["w"].do("DELETE", "/v1/topics/gone")
     await eventually(lambda: [*two.store("a").state.table(MARKS)] == ["kept-by-b"], PATIENCE_S)
     assert await two.queues("w", "kept-by-b") == {B: 1}

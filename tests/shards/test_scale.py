@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from kerolox.replication.controller import seats
+from kerolox.replication.controller import voters as seats
 from tests.simulation.scale import Cluster, measure, run_quietly
 
 

@@ -3,7 +3,7 @@
 from struct import unpack
 
 from kerolox.store.directory import LOG_FOLDER
-from kerolox.store.segments import file_name
+from kerolox.store.log.segments import file_name
 from tests.simulation.disk import SECTOR_BYTES, ZEROS, SimulatedDisk
 from tests.simulation.plan import DATA
 

@@ -6,7 +6,7 @@ Invariant: every fault is one that the guarantee covers, and every one is undone
 from contextlib import suppress
 from itertools import permutations
 
-from kerolox.node.refusals import Refusal
+from kerolox.node.broker.errors import Refusal
 from tests.simulation.damage import Damage
 from tests.simulation.plan import GROUP, log_uniform
 

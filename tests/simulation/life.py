@@ -8,7 +8,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
-from kerolox.node.refusals import Refusal
+from kerolox.node.broker.errors import Refusal
 from kerolox.protocol.record import MAGIC_BLANK, decode_record
 from kerolox.replication.controller.orders import ELECT, RECOVER, REMOVE, Order
 from kerolox.replication.controller.steps import StepRefused

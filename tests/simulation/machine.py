@@ -6,8 +6,8 @@ from random import Random
 
 from kerolox.node.node import Node
 from kerolox.protocol.errors import KeroloxError
-from kerolox.replication.roles import ControllerBehind
-from kerolox.replication.slave import LogDiverged
+from kerolox.replication.ha.roles import ControllerBehind
+from kerolox.replication.ha.slave import LogDiverged
 from kerolox.store.host import Host
 from tests.simulation.drive import Drive
 from tests.simulation.network import NetworkLoop

@@ -12,25 +12,27 @@ from random import Random
 from types import CodeType
 from typing import Any, NamedTuple
 
-from kerolox.node import filters, waits
-from kerolox.node.appender import Appender
-from kerolox.node.locks import Locks
-from kerolox.node.recalls import Recalls
-from kerolox.node.transactions import Transactions
-from kerolox.replication import epochs, roles
+from kerolox.node.broker import due_times as waits
+from kerolox.node.broker import filters
+from kerolox.node.broker.appender import Appender
+from kerolox.node.broker.locks import Locks
+from kerolox.node.broker.recalls import Recalls
+from kerolox.node.broker.transactions import Transactions
 from kerolox.replication.controller import decide
-from kerolox.replication.controller.raft import Raft
-from kerolox.replication.controller.vote_file import VoteFile
-from kerolox.replication.in_sync import InSyncTracker
-from kerolox.replication.master import Master
-from kerolox.replication.slave import Slave
-from kerolox.store import recovery, retention
-from kerolox.store.flusher import Flusher
-from kerolox.store.parked_table import ParkedTable
+from kerolox.replication.controller.raft.core import Raft
+from kerolox.replication.controller.raft.vote_file import VoteFile
+from kerolox.replication.ha import epochs, roles
+from kerolox.replication.ha.in_sync import InSyncTracker
+from kerolox.replication.ha.master import Master
+from kerolox.replication.ha.slave import Slave
+from kerolox.store.log import recovery
+from kerolox.store.log.flusher import Flusher
 from kerolox.store.parking import Parking
-from kerolox.store.queues import Queues
-from kerolox.store.reput import Reput
 from kerolox.store.small_file import SmallFile
+from kerolox.store.upkeep import retention
+from kerolox.store.views.parked_table import ParkedTable
+from kerolox.store.views.queues import Queues
+from kerolox.store.views.reput import Reput
 from tests.simulation.plan import draw_plan
 from tests.simulation.simulation import run_seed
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import orjson
 
-from kerolox.node.recalls import Handle
-from kerolox.protocol.codes import Request
+from kerolox.node.broker.recalls import Handle
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.record import Record, decode_record
 from kerolox.testing.prober import Prober
@@ -52,9 +52,9 @@ class ParkedRules:
 
     def check_answered(self, request):
         """A recall or a verdict is answered only once it is confirmed, under every setting."""
-        if request.code == Request.RECALL:
+        if request.code == RequestCode.RECALL_MESSAGE:
             ticket = Handle.parse(request.fields["recallHandle"]).ticket
-        elif request.code == Request.END_TRANSACTION:
+        elif request.code == RequestCode.END_TRANSACTION:
             ticket = int(request.fields["tranStateTableOffset"])
         else:
             return
@@ -118,10 +118,12 @@ async def doom_topics(history, addresses, random):
     try:
         while True:
             await asyncio.sleep(random.uniform(0, 0.8))
-            await prober.request(Command(Request.PUT_TOPIC, dict(topic)))
+            await prober.request(Command(RequestCode.UPDATE_AND_CREATE_TOPIC, dict(topic)))
             for wait_ms in (400, random.randint(1, 30)):
                 properties = f"TIMER_DELAY_MS\x01{wait_ms}"
-                await prober.request(Command(Request.SEND_COMPACT, send | {"i": properties}, b"doomed"))
-            await prober.request(Command(Request.DELETE_TOPIC, {"topic": "doomed"}))
+                await prober.request(
+                    Command(RequestCode.SEND_MESSAGE_V2, send | {"i": properties}, b"doomed")
+                )
+            await prober.request(Command(RequestCode.DELETE_TOPIC_IN_BROKER, {"topic": "doomed"}))
     finally:
         prober.close()

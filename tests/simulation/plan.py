@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from kerolox.node.config import ClusterConfig, NodeConfig
+from kerolox.node.config.model import ClusterConfig, NodeConfig
 from kerolox.protocol.address import Address
 from kerolox.store.settings import StoreSettings
 

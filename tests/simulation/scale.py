@@ -16,7 +16,7 @@ import orjson
 
 from kerolox.protocol.address import Address
 from kerolox.replication.controller import Controller, Report
-from kerolox.replication.peers import Peers
+from kerolox.replication.peer.peers import Peers
 from kerolox.store.host import Host
 from tests.simulation import world as simulated
 from tests.simulation.drive import Drive

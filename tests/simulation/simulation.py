@@ -13,7 +13,7 @@ from random import Random
 from typing import NamedTuple
 from zlib import crc32
 
-from kerolox.protocol.codes import Request, Response
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.message_id import MessageId
 from kerolox.testing.checker import check
 from kerolox.testing.errors import ClusterError
@@ -29,7 +29,7 @@ from tests.simulation.world import Loop, Violation, World
 
 HEAL_WITHIN_S = 15
 AUDITED_LOOKUPS = 3
-_SENDS = (Request.SEND_COMPACT, Request.SEND_BATCH)
+_SENDS = (RequestCode.SEND_MESSAGE_V2, RequestCode.SEND_BATCH_MESSAGE)
 
 
 class Result(NamedTuple):
@@ -238,7 +238,7 @@ class _ClientLoop(NetworkLoop):
     async def _call(self, call, node_loop, request, **options):
         if request.code not in _SENDS:
             response = await call(request, **options)
-            if response.code == Response.SUCCESS:
+            if response.code == ResponseCode.SUCCESS:
                 self._invariants.parked.check_answered(request)
             return response
         began = self.world.now
@@ -246,7 +246,7 @@ class _ClientLoop(NetworkLoop):
             response = await call(request, **options)
         finally:
             self._invariants.check_answer_time(node_loop, began)
-        if response.code == Response.SUCCESS:
+        if response.code == ResponseCode.SUCCESS:
             self._invariants.check_acknowledged(MessageId.parse(response.fields["msgId"].rpartition(",")[2]))
             self._invariants.moment("ack", self._machines[self._invariants.raft.group.master])
         return response

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from kerolox.replication import lineage
-from kerolox.store.segments import Segments
+from kerolox.store.log.segments import Segments
 from tests.simulation.life import LIVES
 from tests.simulation.simulation import run_seed
 

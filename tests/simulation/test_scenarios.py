@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kerolox.store.segments import file_name
+from kerolox.store.log.segments import file_name
 from tests.simulation.plan import DATA, draw_plan
 from tests.simulation.simulation import Simulation, run_seed
 

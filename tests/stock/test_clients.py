@@ -10,7 +10,7 @@ import time
 import pytest
 
 from benchmarks.broker import wait_for
-from kerolox.protocol.codes import Response
+from kerolox.protocol.codes import ResponseCode
 from tests.brokers import QUEUES
 from tests.stock.drivers import (
     PATIENCE_S,
@@ -173,10 +173,10 @@ def test_java_finds_messages_by_either_id_and_by_each_key(clients, java_clients)
 
 def test_the_first_send_creates_its_topic(servers, connect, driver):
     topic = fresh_name("new")
-    assert servers.route(topic).code == Response.NO_SUCH_TOPIC
+    assert servers.route(topic).code == ResponseCode.TOPIC_NOT_EXIST
     clients = connect(driver, servers.name_servers, topic)
     sent = clients.producer().send(numbered(12))
-    wait_for("the topic's route", lambda: servers.route(topic).code == Response.SUCCESS)
+    wait_for("the topic's route", lambda: servers.route(topic).code == ResponseCode.SUCCESS)
     assert b'"writeQueueNums":4' in servers.route(topic).body
     assert clients.push_consumer().receive_all(sent) == sent
 

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.broker import call, create_topic, wait_for
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from tests.brokers import lockable_queues
 from tests.stock.drivers import (
@@ -84,7 +84,9 @@ def behind_a_slave(make_kerolox_cluster):
         cluster.start(door.name)
         cluster.wait_until_in_sync()
     create_orders(cluster)
-    route = call(Address.parse(door.client), Command(Request.ROUTE, {"topic": TOPIC})).body.decode()
+    route = call(
+        Address.parse(door.client), Command(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": TOPIC})
+    ).body.decode()
     assert [name for name, node in cluster.nodes.items() if node.client in route] == [door.name]
     return cluster, door
 

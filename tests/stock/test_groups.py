@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.broker import call
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.message_id import MessageId
 from tests.chaos.support import until
@@ -50,7 +50,9 @@ def test_clients_spread_over_the_groups_and_outlive_one(make_kerolox_cluster, co
 
 
 def is_left_out(node):
-    return b"broker-b" not in call(Address.parse(node.client), Command(Request.CLUSTER)).body
+    return (
+        b"broker-b" not in call(Address.parse(node.client), Command(RequestCode.GET_BROKER_CLUSTER_INFO)).body
+    )
 
 
 @pytest.mark.soak

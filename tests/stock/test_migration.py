@@ -12,9 +12,9 @@ from benchmarks import rocketmq as peer
 from benchmarks.broker import call, create_topic, queue_ends, succeeded, wait_for
 from benchmarks.java import class_path
 from benchmarks.rocketmq import run_rocketmq, store_path
-from kerolox.node.topics import OUTCOME_TOPIC
+from kerolox.node.broker.topics import OUTCOME_TOPIC
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import Request
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from tests.stock.drivers import Clients, Message, by_body, failing, numbered, places, transaction
 from tests.transfer.stores import fingerprint, refusal, rows, store
@@ -30,13 +30,19 @@ ONE_MIB = {"store": {"segment_size": "1MiB"}}
 
 
 def route(name_server, topic):
-    return call(name_server, Command(Request.ROUTE, {"topic": topic})).body.decode()
+    return call(name_server, Command(RequestCode.GET_ROUTEINFO_BY_TOPIC, {"topic": topic})).body.decode()
 
 
 def create_topics(rocketmq, *topics):
     """And the group."""
     succeeded(
-        call(rocketmq.master, Command(Request.PUT_GROUP, body=json.dumps({"groupName": GROUP}).encode()))
+        call(
+            rocketmq.master,
+            Command(
+                RequestCode.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP,
+                body=json.dumps({"groupName": GROUP}).encode(),
+            ),
+        )
     )
     for topic in topics:
         create_topic(rocketmq.master, topic, QUEUES)
@@ -62,12 +68,14 @@ def offset_request(code, queue, **more):
 
 def commit(master, offsets):
     for queue, offset in enumerate(offsets):
-        succeeded(call(master, offset_request(Request.COMMIT_OFFSET, queue, commitOffset=str(offset))))
+        succeeded(
+            call(master, offset_request(RequestCode.UPDATE_CONSUMER_OFFSET, queue, commitOffset=str(offset)))
+        )
 
 
 def committed(master):
     return [
-        int(call(master, offset_request(Request.READ_OFFSET, queue)).fields["offset"])
+        int(call(master, offset_request(RequestCode.QUERY_CONSUMER_OFFSET, queue)).fields["offset"])
         for queue in range(QUEUES)
     ]
 
@@ -231,13 +239,15 @@ def test_kerolox_serves_beside_an_old_broker_under_its_name_server(make_kerolox_
         # Drain the old broker: it takes no more sends, and is still read.
         fields = {"topic": TOPIC, "defaultTopic": "TBW102", "topicFilterType": "SINGLE_TAG", "order": "false"}
         queues = {"readQueueNums": "4", "writeQueueNums": "4", "perm": "4"}
-        succeeded(call(rocketmq.master, Command(Request.PUT_TOPIC, fields | queues)))
+        succeeded(call(rocketmq.master, Command(RequestCode.UPDATE_AND_CREATE_TOPIC, fields | queues)))
         wait_for("the old broker to close", lambda: '"perm":4' in route(name_server, TOPIC))
         sent += clients.producer().send(numbered(8, "later"))
         assert sum(queue_ends(Address.parse(master.client), TOPIC, QUEUES)) == 16
         assert clients.pull_consumer().receive_all(sent) == by_body(sent)
 
-        succeeded(call(Address.parse(master.client), Command(Request.DELETE_TOPIC, {"topic": TOPIC})))
+        succeeded(
+            call(Address.parse(master.client), Command(RequestCode.DELETE_TOPIC_IN_BROKER, {"topic": TOPIC}))
+        )
         wait_for("the deletion", lambda: '"readQueueNums":0' in route(name_server, TOPIC), timeout_s=7)
 
         namesake = make_kerolox_cluster(1, settings={"cluster": {"name_servers": [str(name_server)]}})["a"]

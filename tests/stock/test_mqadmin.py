@@ -7,7 +7,7 @@ import time
 import pytest
 
 from benchmarks.broker import wait_for
-from kerolox.protocol.codes import Response
+from kerolox.protocol.codes import ResponseCode
 from tests.brokers import QUEUES
 from tests.stock.drivers import BROKER_NAME, PATIENCE_S, fresh_name, numbered, run_mqadmin
 
@@ -89,7 +89,7 @@ def test_a_topic_from_its_creation_to_its_deletion(servers, connect, java, mqadm
     assert "success" in mqadmin(*ordered, may_fail=servers.differs(kerolox=False, rocketmq=True))
 
     assert mqadmin("deleteTopic", "-c", cluster_name, "-t", topic).count("success") == 2
-    wait_for("the route to go", lambda: servers.route(topic).code == Response.NO_SUCH_TOPIC)
+    wait_for("the route to go", lambda: servers.route(topic).code == ResponseCode.TOPIC_NOT_EXIST)
     assert [topic] not in rows(mqadmin("topicList"))
     assert "CODE: 17" in mqadmin("topicStatus", "-t", topic, may_fail=True)
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from kerolox.store import Store, deleter
+from kerolox.store import Store
 from kerolox.store.disk import File
 from kerolox.store.host import Host
+from kerolox.store.log import deleter
 from tests.store.helpers import TINY, fill, lead, read_queue, settle, until
 
 SIZE = TINY.segment_size_bytes

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from kerolox.protocol.hashing import java_hash, key_hash
 from kerolox.protocol.properties import decode_properties
 from kerolox.protocol.record import checksum_holds, encode_record
-from kerolox.store import Store, StoreSettings, index_file
-from kerolox.store.chunks import TAGS_MARKER, head_at, index_keys, intact_prefix, property_value
+from kerolox.store import Store, StoreSettings
 from kerolox.store.host import Host
-from kerolox.store.key_hashes import key_hashes
+from kerolox.store.log.chunks import TAGS_MARKER, head_at, index_keys, intact_prefix, property_value
+from kerolox.store.views import index_file
+from kerolox.store.views.key_hashes import key_hashes
 from tests.store.helpers import HOST, fill, find, lead, read_queue, settle, stage, tiny
 from tests.store.simulated import DATA, Machine, simulated
 

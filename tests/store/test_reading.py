@@ -6,9 +6,10 @@ import pytest
 
 from kerolox.protocol.hashing import java_hash
 from kerolox.protocol.record import decode_records, encode_record
-from kerolox.store import Expired, reader
-from kerolox.store.log_repair import Unconfirmed
-from kerolox.store.maps import MAX_MAPS
+from kerolox.store import Expired
+from kerolox.store.log.maps import MAX_MAPS
+from kerolox.store.log.repair import Unconfirmed
+from kerolox.store.views import reader
 from tests.store.helpers import FOR_EVER, HOST, fill, find, lead, read_queue, settle, stage, tiny
 from tests.store.simulated import Machine, simulated
 

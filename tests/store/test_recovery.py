@@ -1,4 +1,4 @@
-"""One test for each row of the table in store/recovery.py, and the small files."""
+"""One test for each row of the table in store/log/recovery.py, and the small files."""
 
 import asyncio
 

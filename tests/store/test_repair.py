@@ -4,8 +4,8 @@ from random import Random
 import pytest
 
 from kerolox.store import DamagedLog
-from kerolox.store.index_file import file_bytes
-from kerolox.store.queue_files import Run
+from kerolox.store.views.index_file import file_bytes
+from kerolox.store.views.queue_files import Run
 from tests.store.helpers import copy_log, fill, find, lead, read_queue, replicas, settle, stage, tiny, until
 from tests.store.simulated import DATA, Machine, simulated
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 
 from kerolox.store import STATE_TOPIC, Delete, DiskFull, Expired, Put, StoreError
-from kerolox.store.queue_files import BLANK_ENTRY
+from kerolox.store.views.queue_files import BLANK_ENTRY
 from tests.store.helpers import copy_log, fill, find, lead, read_queue, settle, stage, tiny, until
 from tests.store.simulated import DATA, Machine, simulated
 

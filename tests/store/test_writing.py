@@ -18,7 +18,7 @@ from kerolox.store import (
     StoreError,
     StoreFailed,
 )
-from kerolox.store.writer import MAX_STAGED_BYTES
+from kerolox.store.log.writer import MAX_STAGED_BYTES
 from tests.simulation.disk import error
 from tests.store.helpers import HOST, copy_log, fill, find, lead, read_queue, settle, stage, tiny, until
 from tests.store.simulated import DATA, Machine, simulated

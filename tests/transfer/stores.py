@@ -17,8 +17,8 @@ from kerolox.protocol.properties import encode_properties
 from kerolox.protocol.record import MAGIC_V2, encode_blank, encode_record
 from kerolox.store import Store
 from kerolox.store.host import Host
-from kerolox.store.queue_files import BLANK_ENTRY, ENTRY
 from kerolox.store.tools.stopped import open_stopped
+from kerolox.store.views.queue_files import BLANK_ENTRY, ENTRY
 
 MIB = 2**20
 OLD_BROKER = Address("192.0.2.7", 10911).pack()  # Only ever written into records.

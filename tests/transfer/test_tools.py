@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 
-from kerolox.node.topic_marks import TOPICS
-from kerolox.node.topics import plain_topic
+from kerolox.node.broker.topic_marks import TOPICS
+from kerolox.node.broker.topics import plain_topic
 from kerolox.protocol.message_id import MessageId
 from kerolox.store import Delete, DropQueues, Put
 from kerolox.store.host import Host
-from kerolox.store.marks import MarksFile
-from kerolox.store.queue_files import BLANK_ENTRY, ENTRY
+from kerolox.store.log.marks import MarksFile
+from kerolox.store.views.queue_files import BLANK_ENTRY, ENTRY
 from tests.store.helpers import HOST, fill, find, lead, read_queue, settle, stage, tiny, until
 from tests.transfer.stores import damage, fingerprint, overwrite, refusal, rows, store, within
 

@@ -1,0 +1,1 @@
+"""What a master does, in no protocol's words."""

@@ -1,0 +1,49 @@
+"""Check the light queues that a send names. The store's writer gives the message its offsets in them."""
+
+from collections.abc import Mapping
+
+from kerolox.node.broker.errors import Refusal
+from kerolox.protocol.codes import ResponseCode
+from kerolox.protocol.light_queues import MAX_LIGHT_NAMES, MULTI_DISPATCH, light_name_fault, light_names
+from kerolox.protocol.limits import MAX_PROPERTIES_BYTES
+from kerolox.protocol.properties import decode_properties
+from kerolox.store import Writer
+
+MAX_LIGHT_QUEUES = 100_000
+OFFSET_BYTES = 13  # Twelve digits and a comma.
+RESERVED_BYTES = 1024  # For all else that the broker may add before the message is delivered.
+
+
+def named_light_queues(properties: bytes) -> list[str]:
+    if MULTI_DISPATCH.encode() not in properties:
+        return []
+    return light_names(decode_properties(properties).get(MULTI_DISPATCH, ""))
+
+
+def check_light_queues(writer: Writer, messages: list[bytes]) -> None:
+    """Takes the properties of each message of a send."""
+    new: dict[str, None] = {}
+    for properties in messages:
+        if not (names := named_light_queues(properties)):
+            continue
+        size = len(properties) + len(names) * OFFSET_BYTES + RESERVED_BYTES
+        if len(names) > MAX_LIGHT_NAMES or size > MAX_PROPERTIES_BYTES:
+            cause = f"with offsets in {len(names):,} light queues, the properties could take {size:,} bytes"
+            remedy = f"Name at most {MAX_LIGHT_NAMES:,}, and stay within {MAX_PROPERTIES_BYTES:,} bytes"
+            raise Refusal(ResponseCode.MESSAGE_ILLEGAL, "too_large", cause, remedy)
+        for name in names:
+            if not writer.has_light_queue(name):
+                if fault := light_name_fault(name):
+                    cause, _, remedy = fault.rpartition("; ")
+                    raise Refusal(
+                        ResponseCode.MESSAGE_ILLEGAL, "illegal_name", cause, remedy[0].upper() + remedy[1:]
+                    )
+                new[name] = None
+    if new and writer.light_queue_count + len(new) > MAX_LIGHT_QUEUES:
+        cause = f"that would make over {MAX_LIGHT_QUEUES:,} light queues"
+        raise Refusal(ResponseCode.NO_PERMISSION, "too_many_light_queues", cause, "Delete some, as topics")
+
+
+def reserve_light_queues(writer: Writer, properties: Mapping[str, str]) -> None:
+    """For a message that waits. Its delivery cannot be refused, so its queues count from now on."""
+    writer.stage_light_queues(light_names(properties.get(MULTI_DISPATCH, "")))

@@ -1,0 +1,130 @@
+"""Store a message that is not plain: at once, or parked until its time. And let parked messages out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kerolox.node.broker.appender import Appender, disk_full
+from kerolox.node.broker.due_times import TIMER_DUE, Wait
+from kerolox.node.broker.errors import NotYet, Refusal
+from kerolox.node.broker.topics import Catalog, plain_topic
+from kerolox.protocol.codes import ResponseCode
+from kerolox.replication.ha.master import Master
+from kerolox.store import DiskFull, RecordTooLarge, Writer
+from kerolox.store.host import Host
+from kerolox.store.parking import Parking
+from kerolox.store.views.parked_records import REAL_QUEUE, REAL_TOPIC, Kind, Message, Outcome, Parked
+
+MAX_PARKED = 20_000_000  # About 800 MB of memory.
+HAND_OVER_PAUSE_S = 1.5
+
+
+class Depot:
+    def __init__(self, master: Master, appender: Appender, catalog: Catalog, host: Host) -> None:
+        self.store = master.store
+        self.now_ms = host.wall_ms
+        self._master = master
+        self._appender = appender
+        self._catalog = catalog
+
+    def parking(self) -> Parking:
+        """Raises a Refusal unless something may be written now."""
+        self._appender.writer()
+        return self.store.parking
+
+    def writer(self) -> Writer:
+        """The same for whole messages, which must leave every disk's reserve alone."""
+        writer = self._appender.writer()
+        if self._master.full_slaves or self.store.nearly_full:
+            raise disk_full(next(iter(self._master.full_slaves), "the master"))
+        return writer
+
+    def pause(self) -> None:
+        if self._master.writer:
+            self.store.parking.pause(HAND_OVER_PAUSE_S)
+
+    def check(self, message: Message, wait: Wait | None) -> None:
+        """Make the refusals of `put`, and store nothing."""
+        self.writer()
+        if wait and len(self.store.parked) >= MAX_PARKED:
+            cause = f"{MAX_PARKED:,} timers, retries and half messages are waiting already"
+            raise Refusal(
+                ResponseCode.SERVICE_NOT_AVAILABLE,
+                "too_many_waiting",
+                cause,
+                "Retry when some have been delivered",
+            )
+        with store_refusals():
+            self.store.parking.check_fits(message, parked=wait is not None)
+
+    def put(self, message: Message, wait: Wait | None) -> tuple[int, int]:
+        """Return the log offset, and the queue offset or ticket. A missing topic is a group's own."""
+        self.check(message, wait)
+        writer = self.writer()
+        with store_refusals():
+            if not self._catalog.stored(writer.state, message.topic):
+                writer.stage_changes(
+                    self._catalog.put(writer.state, message.topic, plain_topic(1), self.now_ms())
+                )
+            if wait:
+                return self.store.parking.park(_timed(message, wait), *wait)
+            return writer.stage_message(message)
+
+    def park_again(self, parked: Parked, message: Message, wait: Wait) -> None:
+        self.writer()
+        with store_refusals():
+            self.store.parking.park_again(parked, _timed(message, wait), *wait)
+
+    def release(self, parked: Parked, message: Message) -> None:
+        """Deliver it, to a queue that is still read."""
+        topic = self._catalog.find(self.writer().state, message.topic)
+        if topic is None:
+            self.discard(parked, Outcome.NO_TOPIC)
+            return
+        if topic["readQueueNums"]:  # An imported topic may have none.
+            message = message._replace(queue_id=message.queue_id % topic["readQueueNums"])
+        if message.topic == parked.message.topic:
+            message = message.without(REAL_TOPIC, REAL_QUEUE)
+        with store_refusals():
+            self.store.parking.deliver(parked, message)
+
+    def discard(self, parked: Parked, outcome: Outcome) -> None:
+        with store_refusals():
+            self.parking().discard(parked, outcome)
+
+    def check_at_rest(self, ticket: int) -> None:
+        """One step at a time: what was last written about a message must be confirmed first."""
+        if self.parking().is_in_flight(ticket):
+            raise _in_flight()
+
+    async def open(self, ticket: int) -> Parked | None:
+        """The message, if it is pending. The caller may then act on it, in the same turn of the loop."""
+        self.check_at_rest(ticket)
+        parked = await self.store.parked_reader.read_ticket(ticket)
+        self.check_at_rest(ticket)
+        if parked and not self.store.parking.is_open(parked):
+            raise _in_flight()
+        return parked
+
+    def open_hot(self, ticket: int) -> Parked | None:
+        """The same without waiting, or None if that takes `open`."""
+        row = self.parking().open_row(ticket)
+        return self.store.parked_reader.read_hot(row) if row else None
+
+
+@contextmanager
+def store_refusals() -> Iterator[None]:
+    try:
+        yield
+    except DiskFull:
+        raise disk_full("the master") from None
+    except RecordTooLarge as error:
+        cause = f"the message is too large: {str(error).partition('. ')[0]}"
+        raise Refusal(ResponseCode.MESSAGE_ILLEGAL, "too_large", cause, "Make it smaller") from None
+
+
+def _timed(message: Message, wait: Wait) -> Message:
+    return message.having({TIMER_DUE: str(wait.due_ms)}) if wait.kind is Kind.TIMER else message
+
+
+def _in_flight() -> NotYet:
+    return NotYet("not_confirmed", "an earlier write about this message is not confirmed yet", "Retry")

@@ -1,0 +1,64 @@
+"""Make a group's members follow an operator's seek.
+
+A seek stays in the log until a member has obeyed it. Till then, pulls of its queue are answered with
+its target, and commits, which tell of the old place, are ignored. So it outlasts a lost answer or a
+failover, at worst to be obeyed twice.
+"""
+
+from contextlib import suppress
+
+from kerolox.node.broker.appender import Appender
+from kerolox.node.broker.call import Caller
+from kerolox.node.broker.errors import Refusal
+from kerolox.node.broker.topics import seeks_table
+from kerolox.store import Change, Delete, Put
+
+
+class Seeks:
+    """A seek is known by its topic, and the key of the offset that it moves."""
+
+    def __init__(self, appender: Appender) -> None:
+        self._appender = appender
+        self._told: dict[tuple[str, str], Caller | None] = {}  # None: someone has read the new offset.
+        self._obeyed: dict[tuple[str, str], None] = {}  # Until the log says so too.
+
+    def begin(self, topic: str, key: str, target: int, has_members: bool) -> Change:
+        return Put(seeks_table(topic), key, {"target": target, "had_members": has_members})
+
+    def forget(self, topic: str, key: str) -> None:
+        """What members did about an earlier seek says nothing of a new one."""
+        self._told.pop((topic, key), None)
+        self._obeyed.pop((topic, key), None)
+
+    def pending(self, topic: str, key: str) -> dict[str, int] | None:
+        seek = self._appender.known_state().table(seeks_table(topic)).get(key)
+        return seek if seek and (topic, key) not in self._obeyed else None
+
+    def note_read(self, topic: str, key: str) -> None:
+        if self.pending(topic, key):
+            self._told.setdefault((topic, key), None)
+
+    def redirect(self, caller: Caller, topic: str, key: str, offset: int) -> int | None:
+        """Where a pull must go instead. Even one at the target is sent there, to drop what it has fetched."""
+        seek = self.pending(topic, key)
+        if seek is None:
+            return None
+        self._appender.state()  # A takeover holds the pull: the tail may have ended or replaced this seek.
+        is_informed = (topic, key) in self._told or not seek["had_members"]
+        # A client that has been told, and still asks for another offset, keeps its own.
+        if (is_informed and offset == seek["target"]) or self._told.get((topic, key)) is caller:
+            self.end(topic, key)
+            return None
+        self._told[topic, key] = caller
+        return seek["target"]
+
+    def end(self, topic: str, key: str) -> None:
+        self._told.pop((topic, key), None)
+        self._obeyed[topic, key] = None
+        self.flush()
+
+    def flush(self) -> None:
+        if self._obeyed:
+            with suppress(Refusal):  # They wait for the next flush.
+                self._appender.change([Delete(seeks_table(topic), key) for topic, key in self._obeyed])
+                self._obeyed.clear()

@@ -1,0 +1,114 @@
+"""A master's part in sharing topics: tell every node of its own, and take over those of other groups.
+
+Invariant: whoever applies the pages of a whole table, and then the changes since the first page's
+version, holds the master's table. A version means something only within its epoch.
+"""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Collection, Iterable
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from kerolox.node.broker.appender import Appender
+from kerolox.node.broker.call import Call
+from kerolox.node.broker.errors import Refusal
+from kerolox.node.broker.topic_marks import MARKS, TOPICS, Mark, mark_of, offer
+from kerolox.node.broker.topics import Catalog, data_version
+from kerolox.node.operations.known_groups import GROUPS, MAX_REMEMBERED_GROUPS
+from kerolox.replication.ha.master import Master
+from kerolox.store import Put, State
+from kerolox.store.host import Host
+
+TOPIC_NEWS, HABITS = "topic_news", "habits"  # The operations.
+PAGE_TOPICS = 4096  # Also the changes that are remembered. A node that missed more reads the whole table.
+PAGE_HABITS = 64  # Each takes up to 64 KiB.
+TOMBSTONE_MS = 3_600_000  # Longer than any node that is in touch keeps an old table.
+
+
+class Version(NamedTuple):
+    epoch: int
+    counter: int
+
+
+class NewsWanted(Struct):
+    since: Version | None = None
+    after: str = ""  # The name at which the last page of the whole table ended.
+
+
+class News(Struct):
+    version: Version
+    topics: dict[str, tuple[dict[str, Any] | None, Mark | None]]
+    is_whole: bool  # A page of the table, and not the changes to it.
+    more_after: str | None
+    in_doubt: bool  # This master may have been replaced.
+
+
+class TopicFeed:
+    def __init__(self, master: Master, appender: Appender, catalog: Catalog, host: Host) -> None:
+        self.introduced: set[str] = set()  # The replica groups whose consumer groups this master has noted.
+        self.handlers = {TOPIC_NEWS: self._serve_news, HABITS: self._serve_habits}
+        self._master = master
+        self._appender = appender
+        self._catalog = catalog
+        self._host = host
+        self._journal: deque[tuple[int, str]] = deque(maxlen=PAGE_TOPICS)
+        catalog.on_change = lambda counter, name: self._journal.append((counter, name))
+
+    def adopt(self, name: str, others: Iterable[State]) -> None:
+        """Raises a Refusal if it should be tried again later."""
+        state = self._appender.state()
+        if found := offer(name, state, others):
+            try:
+                changes = self._catalog.put(state, name, found.topic, self._host.wall_ms(), mark=found.mark)
+            except Refusal:  # Here it is a system topic's name, or one too many.
+                return
+            self._appender.change(changes)
+
+    def adopt_habits(self, habits: dict[str, Any]) -> None:
+        """So that a consumer group has lag here, and can be moved, before a member has come by."""
+        for group, habit in habits.items():
+            known = self._appender.state().table(GROUPS)
+            if group not in known and len(known) < MAX_REMEMBERED_GROUPS:
+                self._appender.change([Put(GROUPS, group, habit)])
+
+    def forget_deleted(self, others: Collection[State]) -> None:
+        """`others` must be every other group's."""
+        state, now_ms = self._appender.state(), self._host.wall_ms()
+        for name in sorted(state.table(MARKS).keys() - state.table(TOPICS).keys()):
+            is_old = mark_of(state, name).deleted < now_ms - TOMBSTONE_MS
+            if is_old and not any(name in other.table(TOPICS) for other in others):
+                self._appender.change(self._catalog.forget(state, name, now_ms))
+
+    def _serve_news(self, call: Call) -> None:
+        wanted, state = msgspec.msgpack.decode(call.request.body, type=NewsWanted), self._appender.state()
+        topics, marks = state.table(TOPICS), state.table(MARKS)
+        version = Version(self._master.epoch, data_version(state)["counter"])
+        names, more_after = self._changed_since(wanted.since), None
+        is_whole = names is None
+        if names is None:
+            names = _page(topics.keys() | marks.keys(), wanted.after, PAGE_TOPICS)
+            more_after = names[-1] if len(names) == PAGE_TOPICS else None
+        rows: Any = {name: (topics.get(name), marks.get(name)) for name in names}
+        news = News(version, rows, is_whole, more_after, bool(self._master.tracker.absent()))
+        call.answer(body=msgspec.msgpack.encode(news))
+
+    def _serve_habits(self, call: Call) -> None:
+        habits = self._appender.state().table(GROUPS)
+        names = _page(habits, call.text("after"), PAGE_HABITS)
+        call.answer(body=msgspec.msgpack.encode({name: habits[name] for name in names}))
+
+    def _changed_since(self, since: Version | None) -> list[str] | None:
+        if since is None or since.epoch != self._master.epoch:
+            return None
+        newer = list(takewhile(lambda entry: entry[0] > since.counter, reversed(self._journal)))
+        return None if len(newer) == PAGE_TOPICS else [name for _, name in newer]
+
+
+def _page(names: Iterable[str], after: str, size: int) -> list[str]:
+    ordered = sorted(names)
+    start = bisect_right(ordered, after)
+    return ordered[start : start + size]

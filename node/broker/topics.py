@@ -1,0 +1,231 @@
+"""Which topics exist, and what each allows. Users' live in the log; the system's follow from settings."""
+
+from collections.abc import Callable, Mapping
+from typing import TypedDict
+
+from kerolox.node.broker.errors import Refusal, check_name, invalid, quoted
+from kerolox.node.broker.topic_marks import MARKS, TOPICS, Mark, mark_of
+from kerolox.protocol.codes import PERM_INHERIT, PERM_READ, PERM_WRITE, ResponseCode
+from kerolox.protocol.light_queues import LIGHT_PREFIX, light_name_fault
+from kerolox.protocol.limits import (
+    REPLY_SUFFIX,
+    RETRY_PREFIX,
+    TEMPLATE_TOPIC,
+    TRACE_TOPIC,
+    group_name_fault,
+    topic_name_fault,
+)
+from kerolox.store import STATE_TOPIC, Change, Clear, Delete, DropQueues, Put, State
+from kerolox.store.views.parked_records import PARKED_TOPIC
+
+VERSIONS = "versions"
+MAX_TOPICS = 100_000
+MAX_QUEUES = 65_536  # Of one topic.
+
+SCHEDULE_TOPIC = "SCHEDULE_TOPIC_XXXX"
+TIMER_TOPIC = "rmq_sys_wheel_timer"
+HALF_TOPIC = "RMQ_SYS_TRANS_HALF_TOPIC"
+OUTCOME_TOPIC = "RMQ_SYS_TRANS_OP_HALF_TOPIC"
+GIVEN_UP_TOPIC = "TRANS_CHECK_MAX_TIME_TOPIC"
+
+_READ_WRITE = PERM_READ | PERM_WRITE
+
+# Clients may not send to these. The numbers are RocketMQ's queue counts.
+_INTERNAL_QUEUES = {
+    STATE_TOPIC: 1,
+    PARKED_TOPIC: 3,
+    "SELF_TEST_TOPIC": 1,
+    "OFFSET_MOVED_EVENT": 1,
+    SCHEDULE_TOPIC: 18,
+    HALF_TOPIC: 1,
+    OUTCOME_TOPIC: 1,
+    GIVEN_UP_TOPIC: 1,
+    TIMER_TOPIC: 1,
+}
+
+
+class Topic(TypedDict):
+    """Stored and served under RocketMQ's names."""
+
+    readQueueNums: int
+    writeQueueNums: int
+    perm: int
+    topicFilterType: str
+    topicSysFlag: int
+    order: bool
+
+
+def plain_topic(queues: int, perm: int = _READ_WRITE) -> Topic:
+    return Topic(
+        readQueueNums=queues,
+        writeQueueNums=queues,
+        perm=perm,
+        topicFilterType="SINGLE_TAG",
+        topicSysFlag=0,
+        order=False,
+    )
+
+
+def offsets_table(topic: str) -> str:
+    return f"offsets/{topic}"
+
+
+def topics_with_offsets(state: State) -> list[str]:
+    """Among them are light queues and retry topics, which no table lists."""
+    prefix = offsets_table("")
+    return [name.removeprefix(prefix) for name in state.table_names() if name.startswith(prefix)]
+
+
+def seeks_table(topic: str) -> str:
+    return f"seeks/{topic}"
+
+
+def resent_table(topic: str) -> str:
+    return f"resent/{topic}"
+
+
+class Catalog:
+    def __init__(self, cluster: str, group: str, auto_create: bool) -> None:
+        template_perm = _READ_WRITE | (PERM_INHERIT if auto_create else 0)
+        self._system = {
+            group: plain_topic(1, template_perm),
+            cluster: plain_topic(16, template_perm),
+            cluster + REPLY_SUFFIX: plain_topic(1),
+            "BenchmarkTest": plain_topic(1024),
+            TRACE_TOPIC: plain_topic(1),
+            **{name: plain_topic(queues, PERM_READ) for name, queues in _INTERNAL_QUEUES.items()},
+        }
+        if auto_create:
+            self._system[TEMPLATE_TOPIC] = plain_topic(8, template_perm)
+        self._auto_create = auto_create
+        # The newest stamp that any replica group has for a name, or None while there is only one group.
+        self.newest_stamp: Callable[[str], int | None] = lambda name: None
+        self.on_change: Callable[[int, str], None] = lambda version, name: None  # It may never be staged.
+
+    def all(self, state: State) -> Mapping[str, Topic]:
+        return {**self._system, **state.table(TOPICS)}
+
+    def stored(self, state: State, name: str) -> Topic | None:
+        return state.table(TOPICS).get(name) or self._system.get(name)
+
+    def find(self, state: State, name: str) -> Topic | None:
+        """A consumer asks for its retry topic's route before its first heartbeat, so all of those exist.
+
+        So do all light queues, which take no sends of their own.
+        """
+        if name.startswith(LIGHT_PREFIX):
+            return None if light_name_fault(name) else plain_topic(1, PERM_READ)
+        topic = self.stored(state, name)
+        if (
+            topic is None
+            and name.startswith(RETRY_PREFIX)
+            and not group_name_fault(name[len(RETRY_PREFIX) :])
+        ):
+            return plain_topic(1)
+        return topic
+
+    def require(self, state: State, name: str) -> Topic:
+        if topic := self.find(state, name):
+            return topic
+        raise no_such_topic(name)
+
+    def for_first_send(self, state: State, name: str, template_name: str, queues: int) -> Topic:
+        """The topic that a send to a missing topic would create."""
+        check_name(topic_name_fault(name))
+        if topic := self.find(state, name):
+            return topic
+        template = self.stored(state, template_name)
+        if not (self._auto_create and template and template["perm"] & PERM_INHERIT):
+            raise no_such_topic(name)
+        return plain_topic(max(1, min(queues, template["writeQueueNums"])), template["perm"] & ~PERM_INHERIT)
+
+    def put(
+        self,
+        state: State,
+        name: str,
+        topic: Topic,
+        now_ms: int,
+        *,
+        ordered: bool = False,
+        mark: Mark | None = None,
+    ) -> list[Change]:
+        """`ordered` settings are for every replica group. A topic that is adopted brings its `mark`."""
+        self._check_changeable(name)
+        if name.startswith(LIGHT_PREFIX):
+            raise _light_queue(name)
+        topics = state.table(TOPICS)
+        if name not in topics and len(topics) >= MAX_TOPICS:
+            cause = f"there are already {MAX_TOPICS:,} topics"
+            raise Refusal(ResponseCode.NO_PERMISSION, "too_many_topics", cause, "Delete some")
+        if mark is None and (stamp := self._next_stamp(state, name, now_ms)):
+            mark = mark_of(state, name)
+            mark = mark if name in topics else mark._replace(created=stamp)
+            mark = mark._replace(ordered=stamp) if ordered else mark
+        marking = [Put(MARKS, name, list(mark))] if mark else []
+        return [Put(TOPICS, name, topic), *marking, self._next_version(state, name, now_ms)]
+
+    def delete(self, state: State, name: str, now_ms: int) -> list[Change]:
+        self._check_changeable(name)
+        stamp = self._next_stamp(state, name, now_ms)
+        return [
+            Delete(TOPICS, name),
+            Put(MARKS, name, list(Mark(deleted=stamp))) if stamp else Delete(MARKS, name),
+            Clear(offsets_table(name)),
+            Clear(seeks_table(name)),
+            Clear(resent_table(name)),
+            DropQueues(name),
+            self._next_version(state, name, now_ms),
+        ]
+
+    def forget(self, state: State, name: str, now_ms: int) -> list[Change]:
+        """Drop the mark of a deleted topic."""
+        return [Delete(MARKS, name), self._next_version(state, name, now_ms)]
+
+    def _next_stamp(self, state: State, name: str, now_ms: int) -> int | None:
+        newest = self.newest_stamp(name)
+        return None if newest is None else max(now_ms, 1 + max(newest, *mark_of(state, name)))
+
+    def _next_version(self, state: State, name: str, now_ms: int) -> Change:
+        counter = data_version(state)["counter"] + 1
+        self.on_change(counter, name)
+        return Put(VERSIONS, TOPICS, {"counter": counter, "timestamp": now_ms})
+
+    def _check_changeable(self, name: str) -> None:
+        check_name(topic_name_fault(name))
+        if name in self._system or name == TEMPLATE_TOPIC:
+            raise invalid(
+                "system_topic", f"{name!r} is a system topic, which cannot be changed", "Use another name"
+            )
+
+
+def data_version(state: State) -> dict[str, int]:
+    version: dict[str, int] = state.table(VERSIONS).get(TOPICS, {"counter": 0, "timestamp": 0})
+    return version
+
+
+def no_such_topic(name: str) -> Refusal:
+    return Refusal(
+        ResponseCode.TOPIC_NOT_EXIST, "no_such_topic", f"there is no topic {quoted(name)}", "Create it first"
+    )
+
+
+def _light_queue(name: str) -> Refusal:
+    cause = f"{name!r} is a light queue, which is neither created nor sent to"
+    remedy = "Send to a topic, and name the light queue in the property INNER_MULTI_DISPATCH"
+    return Refusal(ResponseCode.NO_PERMISSION, "light_queue", cause, remedy)
+
+
+def not_permitted(name: str, action: str) -> Refusal:
+    if name.startswith(LIGHT_PREFIX):
+        return _light_queue(name)
+    if name in _INTERNAL_QUEUES:
+        return Refusal(
+            ResponseCode.NO_PERMISSION, "internal_topic", f"{name!r} is internal", "Use another topic"
+        )
+    cause = f"the topic {name!r} does not permit {action}"
+    return Refusal(ResponseCode.NO_PERMISSION, "no_permission", cause, "Change its permissions")
+
+
+def no_such_queue(name: str, queue_id: int, queues: int) -> Refusal:
+    cause = f"the topic {name!r} has {queues} queues, so none has the id {queue_id}"
+    return invalid("no_such_queue", cause, "Refresh the topic's route")

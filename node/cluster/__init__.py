@@ -1,0 +1,1 @@
+"""Which node serves a request: forwarding, hand-over and several replica groups."""

@@ -1,0 +1,95 @@
+"""Which nodes the cluster has now: cluster.toml as last read, corrected by the controller's value. No I/O.
+
+Invariant: editing a file alone takes nobody's vote or place. A node that is no longer listed stays, and a
+replica stays in its group, until `cluster remove` has withdrawn them. So a slip or a half-written file breaks
+no link. Without the controller's value every node is taken to count, or those left might found a cluster.
+"""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+
+from kerolox.node.config.model import ClusterConfig, NodeConfig
+from kerolox.node.config.toml_table import ConfigError
+from kerolox.replication.controller.state import ClusterState
+
+_LIVE = ("nodes", "group_advertise", "min_in_sync")  # What a running node takes from a new file.
+_TABLES = {
+    "sync_flush": "[cluster]",
+    "sync_replication": "[cluster]",
+    "secret": "[cluster]",
+    "auto_create_topics": "[cluster]",
+    "name_servers": "[cluster]",
+    "full_token": "[access]",
+    "read_token": "[access]",
+    "etcd": "[controller]",
+}
+
+
+class Layout:
+    def __init__(self, cluster: ClusterConfig, name: str) -> None:
+        self.cluster = cluster  # Without the nodes that were removed.
+        self.linked = dict(cluster.nodes)  # With those too, if listed: an empty one may take the name again.
+        self.watchers: list[Callable[[], None]] = []
+        self._name = name
+        self._file = cluster
+        self._state: ClusterState | None = None
+
+    def on_file(self, file: ClusterConfig) -> list[str]:
+        """Return what it did, for people. Raises ConfigError if the file is not ours."""
+        old, name = self._file, self._name
+        if file.name != old.name:
+            raise ConfigError(f"it describes the cluster {file.name}, and this node runs in {old.name}")
+        nodes = {**file.nodes, name: old.nodes[name]}
+        live = {key: getattr(file, key) for key in _LIVE}
+        self._file = replace(replace(old, **live), nodes=nodes)
+        self._update()
+        news = [f"{each} is new" for each in nodes if each not in old.nodes]
+        news += [f"{each} has changed" for each in nodes if old.nodes.get(each, nodes[each]) != nodes[each]]
+        news += [f"{each} is no longer listed" for each in old.nodes if each not in file.nodes]
+        if file.min_in_sync != old.min_in_sync:
+            news.append("min_in_sync has changed")
+        if file.group_advertise != old.group_advertise:
+            news.append("[groups] has changed")
+        keys = [each.name for each in fields(file) if each.name not in _LIVE]
+        later = [_TABLES.get(key, f"[{key}]") for key in keys if getattr(file, key) != getattr(old, key)]
+        later += [f"[nodes.{name}]"] if file.nodes.get(name, nodes[name]) != nodes[name] else []
+        news += [f"the change in {table} takes a restart" for table in dict.fromkeys(later)]
+        return news + self._not_taken()
+
+    def _not_taken(self) -> list[str]:
+        listed, news = self._file.nodes, []
+        for name, node in self.linked.items():
+            if name in listed and listed[name].group != node.group:
+                news.append(f"{name} stays in {node.group} until `kerolox cluster remove {name}`")
+            elif name not in listed and self._state is None:
+                news.append(f"this node counts on {name} until it has joined a cluster, or restarts")
+        return news
+
+    def on_state(self, state: ClusterState | None) -> None:
+        if state is not None:
+            self._state = state
+            self._update()
+
+    def unlisted(self) -> list[str]:
+        """Nodes that the controller counts on, and the file does not have."""
+        return sorted(self._counted() - self._file.nodes.keys()) if self._state else []
+
+    def _counted(self) -> set[str]:
+        state = self._state
+        if state is None:
+            return set(self.linked)
+        return {*state.voters, *(name for group in state.groups.values() for name in group.in_sync)}
+
+    def _update(self) -> None:
+        linked: dict[str, NodeConfig] = dict(self._file.nodes)
+        for name in sorted(self._counted() & self.linked.keys()):
+            known = self.linked[name]
+            if name not in linked or known.group not in (None, linked[name].group):
+                linked[name] = known
+        removed = self._state.removed if self._state else {}
+        nodes = {name: node for name, node in linked.items() if name not in removed or name == self._name}
+        cluster = replace(self._file, nodes=nodes)
+        if (cluster, linked) != (self.cluster, self.linked):
+            self.cluster, self.linked = cluster, linked
+            for watcher in self.watchers:
+                watcher()

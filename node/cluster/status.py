@@ -1,0 +1,100 @@
+"""The cluster as one node sees it, from the controller's value and the nodes' reports."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kerolox.node.config.model import ClusterConfig, NodeConfig
+from kerolox.replication.controller.operator import WayOut
+from kerolox.replication.controller.state import ClusterState, Report
+
+
+class Insight(NamedTuple):
+    """What only the viewing node knows."""
+
+    ways_out: Sequence[WayOut] = ()
+    unlisted: Sequence[str] = ()
+    refusals: Mapping[str, str] = {}
+
+
+def describe_cluster(
+    cluster: ClusterConfig,
+    name: str,
+    state: ClusterState | None,
+    reports: Mapping[str, Report],
+    leader: str | None,
+    waiting_for: str | None,
+    insight: Insight,
+) -> dict[str, Any]:
+    groups = [
+        {
+            "name": group.name,
+            "master": group.master,
+            "epoch": group.epoch,
+            "in_sync": sorted(group.in_sync),
+            "min_in_sync": group.min_in_sync,
+        }
+        for group in (state.groups.values() if state else ())
+    ]
+    elections = [
+        {key: getattr(election, key) for key in ("group", "epoch", "master", "reason", "time_ms")}
+        for election in (state.elections if state else ())
+    ]
+    events = [
+        {"node": node, **event}
+        for node, report in reports.items()
+        for event in report.status.get("events", ())
+    ]
+    return {
+        "name": cluster.name,
+        "id": state.cluster_id if state else None,
+        "node": name,
+        "controller": {
+            "leader": leader,
+            "waiting_for": waiting_for,
+            "voters": sorted(state.voters) if state else [],
+            "unlisted": list(insight.unlisted),
+            "forced_steps": [way._asdict() for way in insight.ways_out],
+        },
+        "groups": groups,
+        "nodes": [_describe_node(node, state, reports, insight) for node in cluster.nodes.values()],
+        "elections": elections,
+        "events": sorted(events, key=lambda event: event["time_ms"]),
+    }
+
+
+def _describe_node(
+    node: NodeConfig, state: ClusterState | None, reports: Mapping[str, Report], insight: Insight
+) -> dict[str, Any]:
+    group = state.groups.get(node.group) if state and node.group else None
+    report = reports.get(node.name)
+    status = report.status if report else {}
+    master_report = reports.get(group.master) if group and group.master else None
+    member_id = group.in_sync.get(node.name) if group else None
+    has_log = report is not None and node.group is not None
+    in_sync = member_id is not None and (report is None or report.directory_id == member_id)
+    is_seeding = status.get("role") == "slave" and not in_sync
+    return {
+        "name": node.name,
+        "group": node.group,
+        "client": str(node.advertise or node.client),
+        "admin": str(node.admin_address),
+        "role": status.get("role", "down"),
+        "in_sync": in_sync,
+        "epoch": status.get("epoch"),
+        "log_start": status.get("log_start"),
+        "log_end": report.log_end if report and has_log else None,
+        "confirmed": status.get("confirmed"),
+        "lag_bytes": max(0, master_report.log_end - report.log_end) if report and master_report else None,
+        "copied_percent": _copied(report, master_report) if is_seeding and report and master_report else None,
+        "refused": None if report else insight.refusals.get(node.name),
+        "version": status.get("version"),
+        "durability": status.get("durability"),
+        "unready": status.get("unready"),
+        "disk_free_bytes": status.get("disk_free_bytes"),
+        "disk_total_bytes": status.get("disk_total_bytes"),
+    }
+
+
+def _copied(slave: Report, master: Report) -> int:
+    start: int = master.status.get("log_start", 0)
+    return max(0, min(100, 100 * (slave.log_end - start) // max(1, master.log_end - start)))

@@ -1,0 +1,191 @@
+"""Every replica group's topics, as this node last heard them from their masters. Idle with one group.
+
+A table is kept when its group goes out of reach. It is fetched when its master reports a change,
+and before a route is given, so that a route shows every change that was answered before it was asked for.
+"""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any
+
+import msgspec
+
+from kerolox.node.broker.call import OPERATE, OPERATION
+from kerolox.node.broker.errors import Refusal
+from kerolox.node.broker.topic_feed import HABITS, TOPIC_NEWS, News, NewsWanted, TopicFeed, Version
+from kerolox.node.broker.topic_marks import MARKS, TOPICS, mark_of, offer
+from kerolox.node.cluster.replica_groups import ReplicaGroups, no_master
+from kerolox.node.cluster.router import Switchboard
+from kerolox.protocol.frames import Command
+from kerolox.store import Delete, Put, State
+
+TICK_S = 0.1
+SWEEP_TICKS = 6000
+SETTLE_S = 0.7  # The longest that a route waits for news, or for a new topic to reach every group.
+PAUSE_PER_GROUP_S = 0.002  # Between fetches. So a node makes at most 500 a second, of all groups together.
+ADOPTIONS_PER_TURN = 64
+
+
+@dataclass
+class _Table:
+    state: State | None = None
+    version: Version | None = None
+    fetched_for: int = 0  # The newest wish that a finished fetch began after.
+    fault: Refusal | None = None  # Why that fetch does not show the group's present topics.
+    wanted: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class TopicTables:
+    def __init__(self, groups: ReplicaGroups, board: Switchboard) -> None:
+        self._groups = groups
+        self._board = board
+        self._tables: dict[str, _Table] = {}
+        self._wishes = 0
+        self._fetched = asyncio.Event()
+        self._feed: TopicFeed | None = None  # That of the mastership for which `_unjudged` is kept.
+        self._unjudged: dict[str, None] = {}  # Names that this node's master may have to adopt.
+        self._loop = asyncio.get_running_loop()
+
+    def known(self) -> dict[str, State]:
+        return {group: table.state for group, table in self._tables.items() if table.state}
+
+    def newest_stamp(self, name: str) -> int | None:
+        """None while there is one group, which needs no marks."""
+        if not self._groups.are_several:
+            return None
+        return max((max(mark_of(state, name)) for state in self.known().values()), default=0)
+
+    async def run(self) -> None:
+        for tick in count(1):
+            await asyncio.sleep(TICK_S)
+            if self._groups.are_several or self._tables:
+                self._look()
+                with suppress(Refusal):  # The master cannot write now.
+                    await self._adopt()
+                    if tick % SWEEP_TICKS == 0 and self._feed and len(self.known()) == len(self._tables):
+                        self._feed.forget_deleted(self._others())
+
+    async def refresh(self, topic: str | None = None) -> dict[str, Refusal]:
+        """Fetch every table, and wait a moment for `topic` to spread. Returns the groups that are unsure."""
+        deadline = self._loop.time() + SETTLE_S
+        while True:
+            unsure = await self._fetch_all(deadline)
+            if topic is None or not self._is_spreading(topic) or self._loop.time() + TICK_S / 4 > deadline:
+                return unsure
+            await asyncio.sleep(TICK_S / 4)
+
+    def _look(self) -> None:
+        groups = self._groups
+        groups.look()
+        old, self._tables = (
+            self._tables,
+            {name: self._tables.get(name) or _Table() for name in groups.names()},
+        )
+        for group, table in self._tables.items():
+            if group not in old:
+                self._board.start_task(self._follow(group, table))
+            if master := groups.masters.get(group):
+                reported = Version(master.status["epoch"], master.status.get("topics", 0))
+                if table.version is None or reported > table.version:
+                    table.wanted.set()
+        for group in old.keys() - self._tables.keys():
+            old[group].wanted.set()  # Its follower ends.
+
+    async def _fetch_all(self, deadline: float) -> dict[str, Refusal]:
+        self._look()
+        wish = self._wishes = self._wishes + 1
+        asked = [table for group, table in self._tables.items() if group in self._groups.masters]
+        for table in asked:
+            table.wanted.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                for table in asked:
+                    while table.fetched_for < wish:
+                        self._fetched.clear()
+                        await self._fetched.wait()
+        return {
+            group: table.fault or no_master()
+            for group, table in self._tables.items()
+            if table.fault or table.fetched_for < wish
+        }
+
+    def _is_spreading(self, name: str) -> bool:
+        known = self.known()
+        lacking = (state for group, state in known.items() if self._groups.takes_writes(group))
+        return any(
+            name not in state.table(TOPICS) and offer(name, state, known.values()) for state in lacking
+        )
+
+    async def _follow(self, group: str, table: _Table) -> None:
+        while await table.wanted.wait() and self._tables.get(group) is table:
+            table.wanted.clear()
+            wish = self._wishes
+            try:
+                table.fault = no_master() if await self._fetch(group, table) else None
+            except Refusal as refusal:
+                table.fault = refusal
+            table.fetched_for = wish
+            self._fetched.set()
+            with suppress(Refusal):
+                await self._introduce(group)
+            await asyncio.sleep(PAUSE_PER_GROUP_S * len(self._tables))
+
+    async def _fetch(self, group: str, table: _Table) -> bool:
+        """Say whether the master was in doubt. One that changed between pages has another epoch, so the
+        next fetch starts again."""
+        first = news = await self._ask(group, NewsWanted(table.version))
+        state = State() if first.is_whole or table.state is None else table.state
+        while True:
+            for name, row in news.topics.items():
+                for kind, value in zip((TOPICS, MARKS), row, strict=True):
+                    state.apply(Delete(kind, name) if value is None else Put(kind, name, value))
+            if news.more_after is None:
+                break
+            news = await self._ask(group, NewsWanted(after=news.more_after))
+        table.state, table.version = state, first.version
+        if self._feed and group != self._groups.own:
+            self._unjudged |= dict.fromkeys(state.table(TOPICS) if first.is_whole else first.topics)
+        return first.in_doubt
+
+    async def _ask(self, group: str, wanted: NewsWanted) -> News:
+        request = Command(OPERATE, {OPERATION: TOPIC_NEWS}, msgspec.msgpack.encode(wanted))
+        return msgspec.msgpack.decode((await self._groups.operator.ask(group, request)).body, type=News)
+
+    def _others(self) -> list[State]:
+        return [state for group, state in self.known().items() if group != self._groups.own]
+
+    def _writing_feed(self) -> TopicFeed | None:
+        """A master that hands over writes nothing more."""
+        board = self._board
+        return board.broker.feed if board.broker and not board.quiet else None
+
+    async def _adopt(self) -> None:
+        feed = self._board.broker.feed if self._board.broker else None
+        if feed is not self._feed:
+            others = self._others() if feed else []
+            self._feed, self._unjudged = feed, {name: None for each in others for name in each.table(TOPICS)}
+            for table in self._tables.values():
+                table.wanted.set()
+        while self._unjudged and feed and feed is self._writing_feed():
+            others = self._others()
+            for name in list(islice(reversed(self._unjudged), ADOPTIONS_PER_TURN)):
+                feed.adopt(name, others)
+                del self._unjudged[name]
+            await asyncio.sleep(0)
+
+    async def _introduce(self, group: str) -> None:
+        """Once in each mastership, note the consumer groups that another replica group remembers."""
+        feed, after = self._writing_feed(), ""
+        while feed and group not in (self._groups.own, *feed.introduced):
+            request = Command(OPERATE, {OPERATION: HABITS, "after": after})
+            body = (await self._groups.operator.ask(group, request)).body
+            habits = msgspec.msgpack.decode(body, type=dict[str, Any])
+            if feed is not self._writing_feed():
+                return
+            if habits:
+                feed.adopt_habits(habits)
+                after = max(habits)
+            else:
+                feed.introduced.add(group)

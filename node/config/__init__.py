@@ -1,0 +1,1 @@
+"""cluster.toml, and the secrets and certificates that it names."""

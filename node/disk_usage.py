@@ -1,0 +1,29 @@
+"""How full the data directory's disk is, for people. The store makes its own checks."""
+
+import asyncio
+from contextlib import closing, suppress
+from pathlib import Path
+
+from kerolox.node.broker.counters import Figures
+from kerolox.store.host import Host
+
+INTERVAL_S = 2.0
+
+
+class DiskGauge:
+    def __init__(self, path: Path, host: Host, figures: Figures) -> None:
+        self._figures = figures
+        self.free_bytes: int | None = None
+        self.total_bytes: int | None = None
+        self._path = path
+        self._host = host
+
+    async def run(self) -> None:
+        disk, path = self._host.disk, self._path
+        with closing(self._host.new_worker("disk-gauge")) as worker:
+            while True:
+                with suppress(OSError):
+                    sizes = await worker.run(lambda: (disk.free_bytes(path), disk.total_bytes(path)))
+                    self.free_bytes, self.total_bytes = sizes
+                    self._figures.disk_used_share = 1 - sizes[0] / max(1, sizes[1])
+                await asyncio.sleep(INTERVAL_S)

@@ -1,0 +1,247 @@
+"""Talk to etcd through its v3 HTTP gateway: choose an endpoint, log in, and read and write two keys.
+
+Invariant: the only way to write is `swap`, which takes a compare. etcd ignores a field that it does not
+know, so no caller spells one. A request may be repeated on another endpoint, since a compare that has
+passed once fails the second time.
+"""
+
+import asyncio
+import os
+import ssl
+from base64 import b64decode, b64encode
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import aiohttp
+import orjson
+
+from kerolox.protocol.errors import KeroloxError
+from kerolox.replication.peer.handshake import printable
+
+FIRST_TIMEOUT_S = 1.0  # A member without a quorum would keep us for 7 s.
+MAX_TIMEOUT_S = 4.0  # It doubles while no endpoint answers in time.
+LOGIN_EXTRA_S = 2.0  # etcd hashes the password slowly, on purpose.
+MAX_ANSWER_BYTES = 8 * 2**20  # By default etcd takes values of up to 1.5 MiB.
+
+_STALE_TOKEN = ("invalid auth token", "revision of auth store is old")
+_REMEDIES = {
+    "authentication failed": "check user and password under [controller]",
+    "user name is empty": "add user and password under [controller]",
+    "permission denied": "give the user's role readwrite on the prefix",
+    "CommonName": "use a client certificate without a common name",
+    "database space exceeded": "compact and defragment etcd, and disarm its alarm",
+}
+
+
+class EtcdError(KeroloxError):
+    """No endpoint served the request. A write may still have happened."""
+
+
+class EtcdRefusal(EtcdError):
+    """etcd answered, and asking again at once will not help."""
+
+
+class _StaleToken(EtcdRefusal):
+    pass
+
+
+@dataclass(frozen=True)
+class EtcdAccess:
+    endpoints: tuple[str, ...]
+    prefix: str
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+    tls: ssl.SSLContext | None = None
+
+
+class Item(NamedTuple):
+    value: bytes
+    revision: int  # Of its latest change. 0 for a missing key.
+    lease: int
+
+
+MISSING = Item(b"", 0, 0)
+
+
+@asynccontextmanager
+async def open_gateway(access: EtcdAccess) -> AsyncIterator["Gateway"]:
+    connector = aiohttp.TCPConnector(ssl=access.tls or True, use_dns_cache=False)
+    async with aiohttp.ClientSession(connector=connector) as session:
+        yield Gateway(access, session)
+
+
+class Gateway:
+    """One request at a time. Every method raises EtcdError."""
+
+    def __init__(self, access: EtcdAccess, session: aiohttp.ClientSession) -> None:
+        self._access = access
+        self._session = session
+        self._endpoints = list(access.endpoints)  # The one that served last is first.
+        self._timeout_s = FIRST_TIMEOUT_S
+        self._token: str | None = None  # Empty if etcd wants none.
+
+    async def read(self, known: dict[str, Item]) -> dict[str, Item]:
+        """These keys as they are now. The first one's value travels only if it has changed."""
+        first, *others = known
+        request = {
+            "compare": [self._unchanged(first, known[first])],
+            "success": self._ranges(others),
+            "failure": self._ranges(list(known)),
+        }
+        answer = await self._call("kv/txn", request)
+        return known | _items(others if answer.get("succeeded") else list(known), answer)
+
+    async def swap(
+        self, known: dict[str, Item], key: str, value: bytes, *, lease: int = 0, fence: str | None = None
+    ) -> dict[str, Item]:
+        """Write, if `key` and `fence` are still as known. Either way, return all the keys as they are now."""
+        compares = [self._unchanged(key, known[key])]
+        if fence is not None:  # By content: a restored etcd gives out the same revisions again.
+            compares.append(self._compare(fence, "VALUE", value=b64encode(known[fence].value).decode()))
+        put = {
+            "request_put": {"key": self._key(key), "value": b64encode(value).decode(), "lease": str(lease)}
+        }
+        ranges = self._ranges(list(known))
+        answer = await self._call(
+            "kv/txn", {"compare": compares, "success": [put, *ranges], "failure": ranges}
+        )
+        return _items(list(known), answer)
+
+    async def grant_lease(self, ttl_s: int) -> int:
+        answer = await self._call("lease/grant", {"TTL": ttl_s})
+        with _understanding():
+            return int(answer["ID"])
+
+    async def renew_lease(self, lease: int) -> None:
+        """Of an expired lease this says nothing. Its key is then missing from the next read."""
+        await self._call("lease/keepalive", {"ID": str(lease)})
+
+    def _key(self, name: str) -> str:
+        return b64encode((self._access.prefix + name).encode()).decode()
+
+    def _compare(self, key: str, target: str, **expected: str) -> dict[str, str]:
+        return {"key": self._key(key), "target": target, "result": "EQUAL", **expected}
+
+    def _unchanged(self, key: str, item: Item) -> dict[str, str]:
+        return self._compare(key, "MOD", mod_revision=str(item.revision))
+
+    def _ranges(self, keys: Sequence[str]) -> list[dict[str, Any]]:
+        return [{"request_range": {"key": self._key(key)}} for key in keys]
+
+    async def _call(self, path: str, request: dict[str, Any]) -> dict[str, Any]:
+        faults = {}
+        for _ in range(len(self._endpoints)):
+            endpoint = self._endpoints[0]
+            try:
+                answer = await self._call_as_user(endpoint, path, request)
+            except EtcdRefusal:
+                self._endpoints.append(self._endpoints.pop(0))  # It may be the only one that is set up so.
+                raise
+            except (EtcdError, OSError, UnicodeError, aiohttp.ClientError) as error:
+                faults[endpoint] = _describe(error)
+                self._endpoints.append(self._endpoints.pop(0))
+            else:
+                self._timeout_s = max(FIRST_TIMEOUT_S, 0.9 * self._timeout_s)
+                return answer
+        if _describe(TimeoutError()) in faults.values():
+            self._timeout_s = min(2 * self._timeout_s, MAX_TIMEOUT_S)
+        each = ", ".join(f"{endpoint}: {faults[endpoint]}" for endpoint in self._access.endpoints)
+        raise EtcdError(f"etcd is out of reach ({each})")
+
+    async def _call_as_user(self, endpoint: str, path: str, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return await self._post(endpoint, path, request, await self._log_in(endpoint), self._timeout_s)
+        except _StaleToken:  # It has expired, the member has restarted, or a user or a role was changed.
+            self._token = None
+            return await self._post(endpoint, path, request, await self._log_in(endpoint), self._timeout_s)
+
+    async def _log_in(self, endpoint: str) -> str:
+        if self._token is None and self._access.user:
+            login = {"name": self._access.user, "password": self._access.password}
+            try:
+                answer = await self._post(
+                    endpoint, "auth/authenticate", login, "", self._timeout_s + LOGIN_EXTRA_S
+                )
+            except EtcdRefusal as refusal:
+                if "authentication is not enabled" not in str(refusal):
+                    raise
+                answer = {}
+            self._token = "".join(filter(str.isprintable, str(answer.get("token", ""))))
+        return self._token or ""
+
+    async def _post(
+        self, endpoint: str, path: str, request: dict[str, Any], token: str, timeout_s: float
+    ) -> dict[str, Any]:
+        async with (
+            asyncio.timeout(timeout_s),
+            self._session.post(
+                f"{endpoint}/v3/{path}",
+                data=orjson.dumps(request),
+                headers={"Authorization": token} if token else {},
+                allow_redirects=False,
+            ) as response,
+        ):
+            body = bytearray()
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > MAX_ANSWER_BYTES:
+                    raise EtcdError(f"its answer is over {MAX_ANSWER_BYTES:,} bytes")
+        try:
+            answer = orjson.loads(body)
+        except orjson.JSONDecodeError:
+            answer = None
+        if not isinstance(answer, dict):
+            answer = {"error": body.decode(errors="replace").strip() or f"HTTP status {response.status}"}
+        if response.status == 200 and ("header" in answer or "result" in answer):
+            return answer
+        raise self._failure(endpoint, response.status, answer)
+
+    def _failure(self, endpoint: str, status: int, answer: dict[str, Any]) -> EtcdError:
+        error = answer.get("message") or answer.get("error") or "this is not etcd's v3 gateway"
+        words = printable(str(error.get("message") if isinstance(error, dict) else error))
+        words = words.removeprefix("etcdserver: ")
+        remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in words), None)
+        text = f"etcd at {endpoint} refuses this node: {words}" + (f"; {remedy}" if remedy else "")
+        was_turned_on = self._token == "" and "user name is empty" in words
+        if was_turned_on or any(sign in words for sign in _STALE_TOKEN):
+            return _StaleToken(text)
+        if remedy or "authentication" in words:
+            return EtcdRefusal(text)
+        return EtcdError(words if status == 200 else f"{status} {words}")
+
+
+def _items(keys: list[str], answer: dict[str, Any]) -> dict[str, Item]:
+    """The answers to the ranges come last. etcd leaves out whatever is zero or empty."""
+    with _understanding():
+        responses = answer["responses"][-len(keys) :]
+        found = [response["response_range"].get("kvs", [{}])[0] for response in responses]
+        return {
+            key: Item(b64decode(kv.get("value", "")), int(kv.get("mod_revision", 0)), int(kv.get("lease", 0)))
+            for key, kv in zip(keys, found, strict=True)
+        }
+
+
+@contextmanager
+def _understanding() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise EtcdError("etcd's answer has a shape that this release does not know") from None
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = getattr(error.certificate_error, "verify_message", "")
+        return f"its certificate is not trusted, {cause}; check ca under [controller]"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return f"TLS failed, {getattr(error.os_error, 'reason', None) or error.os_error}"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        number = error.os_error.errno or 0
+        return (os.strerror(number) if number > 0 else error.os_error.strerror or "cannot connect").lower()
+    if isinstance(error, aiohttp.ClientConnectionError):
+        return "it closed the connection, as it would if it wants TLS or a client certificate"
+    return printable(str(error) or type(error).__name__)

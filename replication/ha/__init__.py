@@ -1,0 +1,1 @@
+"""The stream from a master to its slaves: epochs, the in-sync set and repair."""

@@ -1,0 +1,92 @@
+"""The master's end of one HA stream.
+
+A slave that keeps up gets each write straight from memory. One that is behind, or whose
+socket is full, is fed from the log instead, so a slow slave costs the master no memory.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from kerolox.protocol.errors import ProtocolError
+from kerolox.replication.ha import messages
+from kerolox.replication.ha.in_sync import Identity
+from kerolox.replication.ha.messages import Ack, Data, Welcome
+from kerolox.replication.peer.link import Link
+from kerolox.store import Chunk, DamagedLog, Expired, Store
+
+log = logging.getLogger("kerolox.replication")
+
+CATCH_UP_BYTES = 512 * 1024
+MAX_DIRECT_BYTES = 8 * 1024 * 1024  # A larger write goes out in pieces, to fit the link's frames.
+
+
+class Feed:
+    def __init__(
+        self,
+        link: Link,
+        store: Store,
+        on_ack: Callable[[Identity, Ack], None],
+        on_close: Callable[["Feed"], None],
+    ) -> None:
+        self.slave: Identity = (link.peer.name, link.peer.directory_id)
+        self.damage_at: int | None = None  # Where it ended, on bytes that no replica could mend.
+        self._link = link
+        self._store = store
+        self._on_ack = on_ack
+        self._on_close = on_close
+        self._sent: int | None = None  # Unknown until the slave has aligned its log.
+        self._wake = asyncio.Event()
+        link.on_frame, link.on_close, link.on_writable = self._on_frame, self._wake.set, self._wake.set
+
+    async def run(self, welcome: Welcome) -> None:
+        try:
+            if origin := self._store.origin:
+                self._link.send(messages.ORIGIN, messages.encode_origin(origin))
+            self._link.send(messages.WELCOME, welcome.encode())
+            self._link.start()
+            while not self._link.closed:
+                self._wake.clear()
+                if self._sent is not None and self._sent < self._store.log_end and self._link.writable:
+                    self._send(await self._store.read_chunk(self._sent, CATCH_UP_BYTES))
+                    await asyncio.sleep(0)  # Seeding must not starve sends, even if the read never waited.
+                else:
+                    await self._wake.wait()
+        except (Expired, DamagedLog) as error:
+            log.warning("Cannot feed %s: %s", self.slave[0], error)
+            if isinstance(error, DamagedLog):
+                self.damage_at = self._sent
+        finally:
+            self.close()
+            self._on_close(self)
+
+    def push(self, chunk: Chunk) -> None:
+        if self._link.writable and len(chunk.data) <= MAX_DIRECT_BYTES:
+            self._send(chunk)
+        if self._sent != chunk.end:
+            self._wake.set()
+
+    def heartbeat(self) -> None:
+        if self._sent is not None and self._link.writable:
+            self._send(Chunk(self._sent, b"", self._sent))
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _send(self, chunk: Chunk) -> None:
+        if chunk.offset == self._sent:
+            data = Data(chunk.offset, chunk.end, self._store.confirmed, chunk.data)
+            self._link.send(messages.DATA, *data.encode())
+            self._sent = chunk.end
+
+    def _on_frame(self, kind: int, payload: bytes) -> None:
+        ack = messages.decode(kind, payload)
+        limit = self._store.log_end if self._sent is None else self._sent
+        if not isinstance(ack, Ack) or not ack.durable <= ack.written <= limit:
+            raise ProtocolError(
+                f"{self.slave[0]} sent something other than an ack of bytes that it was given"
+            )
+        if self._sent is None:
+            self._sent = ack.written
+            self._wake.set()
+        self._on_ack(self.slave, ack)

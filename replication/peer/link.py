@@ -1,0 +1,200 @@
+"""One connection between two nodes, as frames: payload length (4 bytes), kind (1 byte), payload.
+
+Invariant: a link buffers at most one frame and one read. `on_close` comes once, after the last
+frame, and never from inside a call that the link's user made.
+"""
+
+import asyncio
+import logging
+import struct
+from collections.abc import Callable
+from typing import cast
+
+from kerolox.protocol.errors import ProtocolError
+from kerolox.replication.peer.handshake import Hello
+
+log = logging.getLogger("kerolox.replication")
+
+MAX_PAYLOAD_BYTES = 32 * 2**20
+MAX_HANDSHAKE_BYTES = 8 * 2**10
+HIGH_WATER_BYTES = 2**20
+_MAX_HELD_BYTES = 64 * 2**10  # Read ahead of `start`.
+_HEADER = struct.Struct(">IB")
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+class Link(asyncio.Protocol):
+    """Assign the callbacks, then call `start`. Kinds 16 to 255 are the user's."""
+
+    peer: Hello
+
+    def __init__(self, on_open: Callable[["Link"], None], on_gone: Callable[["Link"], None]) -> None:
+        self.on_frame: Callable[[int, bytes], None] = _ignore  # A ProtocolError from it closes the link.
+        self.on_close: Callable[[], None] = _ignore
+        self.on_writable: Callable[[], None] = _ignore
+        self.writable = True
+        self.closed = False
+        self.fault: str | None = None  # What the peer did wrong, if that is why the link closed.
+        self._loop = asyncio.get_running_loop()
+        self.last_heard_at = self._loop.time()
+        self._on_open = on_open
+        self._on_gone = on_gone
+        self._transport: asyncio.Transport | None = None
+        self._buffer = bytearray()
+        self._trusted = False
+        self._started = False
+        self._paused = False
+        self._reading = True
+        self._abandoned = False  # We closed it, so frames that are still buffered go undelivered.
+        self._close_told = False
+
+    def start(self) -> None:
+        self._started = True
+        self._loop.call_soon(self._catch_up)
+
+    def establish(self, peer: Hello) -> None:
+        """End the handshake, and hold what follows until the link's user starts it."""
+        self.peer = peer
+        self._trusted = True
+        self._started = False
+        self.on_frame = self.on_close = _ignore
+
+    def peer_certificate(self) -> bytes:
+        """What the other side showed in its TLS handshake."""
+        tls = self._transport.get_extra_info("ssl_object") if self._transport else None
+        return (tls.getpeercert(binary_form=True) if tls else None) or b""
+
+    def send(self, kind: int, *parts: bytes) -> None:
+        if self.closed or self._transport is None or self._transport.is_closing():
+            return
+        size = sum(map(len, parts))
+        if size > MAX_PAYLOAD_BYTES:
+            raise ValueError(f"a frame of {size:,} bytes is above the limit of {MAX_PAYLOAD_BYTES:,}")
+        self._transport.write(b"".join((_HEADER.pack(size, kind), *parts)))
+
+    def pause_reading(self) -> None:
+        """No frame is delivered from now until `resume_reading`."""
+        self._paused = True
+        self._set_reading(False)
+
+    def resume_reading(self) -> None:
+        if self._paused:
+            self._paused = False
+            self._loop.call_soon(self._catch_up)
+
+    def close(self, *, flush: bool = False) -> None:
+        """Abort, or with `flush` let what was sent go out first."""
+        self._abandoned = True
+        if self.closed:
+            return
+        self._mark_closed()
+        if self._transport is not None:
+            (self._transport.close if flush else self._transport.abort)()
+        self._loop.call_soon(self._catch_up)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self.closed:
+            self._transport.abort()
+            return
+        self._transport.set_write_buffer_limits(HIGH_WATER_BYTES)
+        self._on_open(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self.closed:
+            return
+        self.last_heard_at = self._loop.time()
+        if self._buffer:
+            self._buffer += data
+            del self._buffer[: self._deliver(self._buffer)]
+        elif (used := self._deliver(data)) < len(data):
+            self._buffer += memoryview(data)[used:]
+        if not self._started and len(self._buffer) > _MAX_HELD_BYTES:
+            self._set_reading(False)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.closed:
+            self._mark_closed()
+            self._loop.call_soon(self._catch_up)
+
+    def pause_writing(self) -> None:
+        self.writable = False
+
+    def resume_writing(self) -> None:
+        self.writable = True
+        if not self.closed:
+            self.on_writable()
+
+    def _mark_closed(self) -> None:
+        self.closed = True
+        self._on_gone(self)
+
+    def _catch_up(self) -> None:
+        del self._buffer[: self._deliver(self._buffer)]
+        if not self._started:
+            return
+        if not self.closed:
+            self._set_reading(not self._paused)
+        elif not self._close_told:
+            self._close_told = self._abandoned = True
+            self._buffer.clear()
+            self.on_close()
+
+    def _deliver(self, data: bytes | bytearray) -> int:
+        """Hand over the whole frames in `data`, and return how many bytes they took."""
+        position = 0
+        try:
+            while len(data) - position >= _HEADER.size and self._delivering():
+                size, kind = _HEADER.unpack_from(data, position)
+                limit = MAX_PAYLOAD_BYTES if self._trusted else MAX_HANDSHAKE_BYTES
+                if size > limit:
+                    raise ProtocolError(f"it sent a frame larger than {limit:,} bytes")
+                start = position + _HEADER.size
+                if start + size > len(data):
+                    break
+                position = start + size
+                self.on_frame(kind, bytes(memoryview(data)[start:position]))
+        except ProtocolError as error:
+            self.fault = str(error)
+            if self._trusted:
+                log.warning("Closed the %s link with %s: %s", self.peer.purpose, self.peer.name, error)
+            self.close()
+        except Exception:
+            self.close()  # Our own fault, but the frames before it must not be delivered again.
+            raise
+        return position
+
+    def _delivering(self) -> bool:
+        return self._started and not self._paused and not self._abandoned
+
+    def _set_reading(self, reading: bool) -> None:
+        if reading != self._reading and self._transport is not None and not self.closed:
+            self._reading = reading
+            (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+
+class Frames:
+    """Await a link's frames, where the two sides take turns."""
+
+    def __init__(self, link: Link) -> None:
+        self._frame: tuple[int, bytes] | None = None
+        self._wake = asyncio.Event()
+        self._link = link
+        link.on_frame, link.on_close = self._on_frame, self._wake.set
+        link.start()
+
+    def _on_frame(self, kind: int, payload: bytes) -> None:
+        self._frame = (kind, payload)
+        self._wake.set()
+
+    async def next(self) -> tuple[int, bytes]:
+        if self._frame is None and not self._link.closed:
+            self._wake.clear()
+            await self._wake.wait()
+        frame, self._frame = self._frame, None
+        if frame is None:
+            raise ProtocolError("the link closed")
+        return frame

@@ -1,0 +1,140 @@
+"""Put the parts of an open store together, start them and stop them. A reset makes a new set."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
+from kerolox.store.health import Health, Tasks
+from kerolox.store.host import Host
+from kerolox.store.log.commit_log import Log
+from kerolox.store.log.recovery import Recovered, RecoveryReport
+from kerolox.store.log.repair import Fetch, LogRepair
+from kerolox.store.log.segments import SCAN_BYTES, Segments
+from kerolox.store.log.space import Space
+from kerolox.store.settings import StoreSettings
+from kerolox.store.upkeep.reclaim import Reclaimer
+from kerolox.store.upkeep.scrub import Scrubber
+from kerolox.store.views.checkpoint import Checkpointer
+from kerolox.store.views.dispatch import Dispatcher
+from kerolox.store.views.index import Index
+from kerolox.store.views.index_files import IndexFiles
+from kerolox.store.views.lookup import Lookup
+from kerolox.store.views.parked_file import Extent, ParkedFile
+from kerolox.store.views.parked_reader import ParkedReader
+from kerolox.store.views.queue_files import QueueFiles, QueueKey
+from kerolox.store.views.reader import Reader
+from kerolox.store.views.rebuild import Rebuilder
+from kerolox.store.views.reput import Reput
+from kerolox.store.workers import Workers
+
+Progress = Callable[[str, int, int], None]
+
+
+class Hooks(NamedTuple):
+    on_durable: Callable[[], None]
+    on_dispatched: Callable[[Collection[QueueKey]], None]
+    on_mended: Callable[[str], None]
+    fetcher: Callable[[], Fetch | None]
+
+
+class Parts:
+    def __init__(
+        self,
+        segments: Segments,
+        recovered: Recovered,
+        disk_bytes: int,
+        settings: StoreSettings,
+        host: Host,
+        workers: Workers,
+        health: Health,
+        hooks: Hooks,
+    ) -> None:
+        disk, path, saved = host.disk, segments.folder.parent, recovered.checkpoint
+        self._settings, self._host, self._workers, self._hooks = settings, host, workers, hooks
+        self._is_rebuild = saved is None
+        self.suspects = recovered.suspects
+        self.tasks = tasks = Tasks(health)
+        space = Space(segments, settings, disk_bytes, workers.log, health)
+        self.log = log = Log(
+            segments, recovered.marks, space, settings.hot_bytes, workers, health, self._follow_durable_end
+        )
+        index = None
+        if settings.index:
+            index_files = IndexFiles(disk, path / INDEX_FOLDER, settings, saved["index"] if saved else ())
+            index = Index(index_files, workers.index, health)
+        self.dispatcher = dispatcher = Dispatcher(
+            segments.size_bytes, log.start, index, saved, recovered.parked
+        )
+        files = QueueFiles(disk, path / QUEUES_FOLDER, settings.queue_file_entries)
+        self.repair = repair = LogRepair(log, health, hooks.fetcher, hooks.on_mended)
+        parked_file = ParkedFile(disk, path, Extent.of(saved))
+        self.checkpointer = Checkpointer(
+            log, dispatcher, files, parked_file, settings, workers.queues, health
+        )
+        self.reput = Reput(log, dispatcher, self.checkpointer, repair, health, tasks, hooks.on_dispatched)
+        rebuilder = Rebuilder(log, repair, dispatcher, files, workers.queues, health, tasks, hooks.on_mended)
+        self.reader = Reader(log, dispatcher, files, repair, rebuilder)
+        self.lookup = Lookup(log, dispatcher, self.reader, repair, rebuilder)
+        self.parked_reader = ParkedReader(log, dispatcher, repair, self.lookup)
+        self._reclaimer = Reclaimer(log, dispatcher, self.checkpointer, rebuilder)
+        self._scrubber = Scrubber(log, dispatcher, files, repair, rebuilder)
+
+    async def start(self, report: RecoveryReport, on_progress: Progress | None) -> None:
+        """Dispatch what is confirmed, and check the rest. Damage is only noted: no replica is known yet."""
+        log, dispatcher = self.log, self.dispatcher
+        await log.space.resume(log.end)
+        self.tasks.start("saving a checkpoint", self.checkpointer.run())
+        self.tasks.start("freeing expired segments", log.deleter.run())
+        first = dispatcher.offset
+        what = "Rebuilding the queues and the index" if self._is_rebuild else "Replaying the log"
+
+        def show_progress() -> None:
+            if on_progress:
+                on_progress(what, dispatcher.offset - first, log.confirmed - first)
+
+        await self.reput.catch_up(mend=False, on_slice=show_progress)
+        checked = dispatcher.offset
+        while checked < log.end and (chunk := await log.read_chunk(checked, SCAN_BYTES, log.end)).data:
+            checked = chunk.end
+        if checked < log.end:
+            self.suspects.append((checked, log.end))
+        for offset, _ in self.suspects:
+            report.notes.append(
+                f"{log.segments.path_of(offset)} is damaged or incomplete from log offset {offset:,}, "
+                "which was durable. Nothing was cut."
+            )
+        if dispatcher.trim_to > log.start:
+            self.checkpointer.notice_progress()
+        if not self.suspects:
+            self.reput.resume()
+        scrub = self._scrubber.run(
+            self._settings.scrub_interval_ms, self._host.random, self._reclaimer.reclaim
+        )
+        self.tasks.start("scrubbing", scrub)
+
+    async def mend_suspects(self) -> None:
+        while self.suspects:
+            offset, end = self.suspects[0]
+            await self.repair.verify(max(offset, self.log.start), end)
+            if len(self.suspects) == 1:
+                await self.reput.catch_up(mend=True)
+                self.reput.resume()
+            self.suspects = [each for each in self.suspects if each != (offset, end)]  # A cut may have come.
+
+    def forget_suspects_from(self, offset: int) -> None:
+        """Damage in a tail that has been cut needs no mending."""
+        if self.suspects:
+            self.suspects = [(start, min(end, offset)) for start, end in self.suspects if start < offset]
+            if not self.suspects:
+                self.reput.resume()
+
+    async def stop(self) -> None:
+        self.log.closed = True  # First, so that nothing starts a new task.
+        await self.tasks.cancel()
+        await self.log.close()
+        await self._workers.drain()
+
+    def _follow_durable_end(self) -> None:
+        self.log.marks.save_soon()
+        self._hooks.on_durable()
+        self.reput.advance()

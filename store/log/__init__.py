@@ -1,0 +1,1 @@
+"""The CommitLog: its segments, the writer, the group commit, recovery and repair."""

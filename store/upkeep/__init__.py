@@ -1,0 +1,1 @@
+"""Background work on an open store: retention, the scrub and disk space."""

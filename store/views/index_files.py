@@ -1,0 +1,156 @@
+"""The row of index files, oldest first. Only the index's worker touches it.
+
+Invariant: entries are in log order, across files too. Files that the newest checkpoint does
+not name, and entries past its counts, are leftovers of a crash, and are written again.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerolox.store.disk import Disk, is_passing, lacks_descriptors
+from kerolox.store.errors import StoreFailed
+from kerolox.store.settings import StoreSettings
+from kerolox.store.views.index_file import IndexFile, Summary
+from kerolox.store.views.key_hashes import Numbers, key_hashes
+
+MAX_WALKED_ENTRIES = 1024  # By one job, so that a long chain does not hold up the others.
+_NAME_FORMAT = "%Y%m%d%H%M%S%f"
+
+Keyed = tuple[int, int, bytes, bytes]  # A record's log offset, store time, topic and properties.
+
+
+class Query(NamedTuple):
+    key_hash: int
+    begin_ms: int
+    end_ms: int
+    begin_offset: int
+    end_offset: int  # Exclusive.
+    imported_end: int = 0  # Below it the clock may have gone back, so an entry's time can be too late.
+
+    def is_past(self, time_ms: int, offset: int) -> bool:
+        return offset >= self.end_offset or (time_ms > self.end_ms and offset >= self.imported_end)
+
+
+class Cursor(NamedTuple):
+    name: str
+    number: int | None  # None: the head of the chain.
+
+
+def hash_records(records: Sequence[Keyed]) -> tuple[Numbers, Numbers, Numbers]:
+    """The hash, log offset and store time of each of their keys."""
+    if not records:
+        return (np.empty(0, np.int64),) * 3
+    offsets, times_ms, topics, properties = zip(*records, strict=True)
+    hashes, owners = key_hashes(topics, properties)
+    return hashes, np.array(offsets)[owners], np.array(times_ms)[owners]
+
+
+class IndexFiles:
+    def __init__(self, disk: Disk, folder: Path, settings: StoreSettings, saved: Sequence[Any]) -> None:
+        self._disk = disk
+        self._folder = folder
+        self._sizes = (settings.index_slots, settings.index_entries)
+        self._files = [IndexFile(disk, folder, *self._sizes, Summary(**summary)) for summary in saved]
+        self._expired: list[IndexFile] = []
+        self._scrub: Iterator[None] = iter(())
+
+    def add(self, records: Sequence[Keyed]) -> None:
+        hashes, offsets, times_ms = hash_records(records)
+        # A chain's times never go back, though those of imported records may.
+        times_ms = np.maximum(
+            np.maximum.accumulate(times_ms), self._files[-1].summary.end_ms if self._files else 0
+        )
+        while len(hashes):
+            since_ms = self._files[-1].summary.end_ms if self._files else int(times_ms[0])
+            if not self._files or not self._files[-1].room:
+                self._roll(int(times_ms[0]), int(offsets[0]))
+            room = self._files[-1].room
+            self._files[-1].add(hashes[:room], offsets[:room], times_ms[:room], since_ms)
+            hashes, offsets, times_ms = hashes[room:], offsets[room:], times_ms[room:]
+            try:
+                self._files[-1].write()
+            except OSError as error:
+                if not is_passing(error):  # Otherwise the next checkpoint tries again.
+                    raise
+
+    def save(self, *, complete: bool) -> list[dict[str, Any]]:
+        """Make all that was added durable, and return what the checkpoint keeps."""
+        for file in self._files:
+            file.write(complete=complete)
+        if unsynced := [file for file in self._files if file.unsynced]:
+            try:
+                for file in unsynced:
+                    with closing(self._disk.open(file.path)) as opened:
+                        opened.sync()
+                self._disk.sync_directory(self._folder)
+            except OSError as error:  # Final even for lack of space: the pages may be gone.
+                if lacks_descriptors(error):
+                    raise
+                raise StoreFailed(
+                    f"syncing {self._folder} failed: {error}. Check the disk, then start the node again."
+                ) from error
+        for file in unsynced:
+            file.unsynced = False
+        return [asdict(file.summary) for file in self._files]
+
+    def search(self, query: Query, cursor: Cursor | None) -> tuple[list[int], Cursor | None]:
+        """Log offsets that may match, newest first, and where to go on from, if anywhere."""
+        found: list[int] = []
+        walked = 0
+        for file in reversed(self._files):
+            summary = file.summary
+            if summary.end_ms < query.begin_ms or summary.end_offset < query.begin_offset:
+                break
+            too_new = query.is_past(summary.begin_ms, summary.begin_offset)
+            if too_new or (cursor and summary.name > cursor.name):
+                continue
+            number = cursor.number if cursor and summary.name == cursor.name else None
+            for previous, key_hash, offset, time_ms in file.chain(query.key_hash, number):
+                if time_ms + 1000 <= query.begin_ms or offset < query.begin_offset:
+                    return found, None
+                if key_hash == query.key_hash and not query.is_past(time_ms, offset):
+                    found.append(offset)
+                walked += 1
+                if walked == MAX_WALKED_ENTRIES:
+                    return found, Cursor(summary.name, previous)
+        return found, None
+
+    def begin_offset(self) -> int | None:
+        return self._files[0].summary.begin_offset if self._files else None
+
+    def expire(self, log_start: int) -> None:
+        """Leave out of later checkpoints the files that name only expired records."""
+        while self._files and self._files[0].summary.end_offset < log_start:
+            self._expired.append(self._files.pop(0))
+            self._scrub = iter(())
+
+    def delete_expired(self) -> None:
+        live = [file.path for file in self._files]
+        while self._expired:
+            path = self._expired.pop().path
+            if path not in live and self._disk.exists(path):
+                self._disk.remove(path)
+
+    def clear(self) -> None:
+        self.expire(2**63)
+        self.delete_expired()
+
+    def scrub(self) -> None:
+        """Verify one more block, round and round."""
+        if next(self._scrub, "done") == "done":
+            self._scrub = (step for file in list(self._files) for step in file.verify())
+
+    def _roll(self, time_ms: int, offset: int) -> None:
+        """Files are named after their first record's time, in UTC, and sort in the order of their making."""
+        moment = datetime(1970, 1, 1) + timedelta(milliseconds=time_ms)
+        if self._files:
+            previous = datetime.strptime(self._files[-1].summary.name, _NAME_FORMAT)
+            moment = max(moment, previous + timedelta(milliseconds=1))
+        summary = Summary(moment.strftime(_NAME_FORMAT)[:-3], time_ms, offset)
+        self._files.append(IndexFile(self._disk, self._folder, *self._sizes, summary))

@@ -1,0 +1,148 @@
+"""The ConsumeQueue files. Every method blocks and keeps nothing open, so queues cost no descriptors.
+
+Entries carry no checksum. Whoever reads one checks it against the record that it names.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from functools import lru_cache
+from hashlib import sha256
+from pathlib import Path
+from struct import Struct
+from typing import NamedTuple
+
+from kerolox.protocol.limits import topic_name_fault
+from kerolox.store.disk import Disk
+from kerolox.store.log.chunks import MAX_RECORD_BYTES, is_intact
+from kerolox.store.log.segments import Segments, file_name, numbered_files, read_or_nothing, size_of
+from kerolox.store.views.light_queues import lies_at
+
+ENTRY = Struct(">qiq")  # Log offset, record size, tag hash.
+BLANK_ENTRY = ENTRY.pack(0, 0x7FFFFFFF, 0)  # Stands before the first entry of a queue that starts late.
+
+MAX_CACHED_PATHS = 8192
+
+QueueKey = tuple[str, int]  # Topic and queue id.
+
+
+class Run(NamedTuple):
+    """Consecutive entries of one queue."""
+
+    key: QueueKey
+    first: int  # The queue offset of the first.
+    entries: bytes
+    opens_queue: bool  # No live entry comes before them.
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.entries) // ENTRY.size
+
+
+class QueueFiles:
+    def __init__(self, disk: Disk, folder: Path, file_entries: int) -> None:
+        self._disk = disk
+        self._folder = folder
+        self.file_entries = file_entries
+        self._file_bytes = file_entries * ENTRY.size
+
+    def read(self, key: QueueKey, first: int, count: int) -> bytes:
+        """Stops at the file's end. What a missing or short file lacks reads as zeros."""
+        position = first * ENTRY.size % self._file_bytes
+        size = min(count * ENTRY.size, self._file_bytes - position)
+        return read_or_nothing(self._disk, self.path_of(key, first), position, size).ljust(size, b"\0")
+
+    def holds(self, run: Run) -> bool:
+        """Whether the files have these very entries, and their full size."""
+        first, entries = run.first, run.entries
+        while entries:
+            found = self.read(run.key, first, len(entries) // ENTRY.size)
+            is_whole = size_of(self._disk, self.path_of(run.key, first)) == self._file_bytes
+            if not is_whole or not entries.startswith(found):
+                return False
+            first, entries = first + len(found) // ENTRY.size, entries[len(found) :]
+        return True
+
+    def verified_offset(self, segments: Segments, key: QueueKey, queue_offset: int) -> int | None:
+        """An entry's log offset, if it leads to its record."""
+        offset, size, _ = ENTRY.unpack(self.read(key, queue_offset, 1))
+        record = segments.read(offset, size) if offset >= 0 and 0 < size <= MAX_RECORD_BYTES else b""
+        is_own = is_intact(record, offset, segments.imported_end) and lies_at(record, *key, queue_offset)
+        return offset if is_own else None
+
+    def search(self, key: QueueKey, first: int, end: int, log_offset: int) -> int:
+        """The first queue offset in a range whose entry is at or after this log offset, or `end`."""
+
+        def log_offset_at(queue_offset: int) -> int:
+            return int(ENTRY.unpack(self.read(key, queue_offset, 1))[0])
+
+        return bisect_left(range(end), log_offset, first, key=log_offset_at)
+
+    def save(self, dropped_topics: Iterable[str], runs: Iterable[Run]) -> None:
+        """Durably delete the topics' files, and then write the runs."""
+        for topic in dropped_topics:
+            if self._disk.exists(folder := self._topic_folder(topic)):
+                self._disk.remove_tree(folder)
+            self._disk.sync_directory(self._folder)
+        files: dict[Path, None] = {}
+        folders: dict[Path, None] = {}
+        for run in runs:
+            for path, is_new in self._write(run):
+                files[path] = None
+                if is_new:
+                    folders.update(dict.fromkeys(path.parents[:3]))
+        self._disk.sync_many(files, folders)
+
+    def remove_below(self, limits: Sequence[tuple[QueueKey, int]]) -> None:
+        """Delete each queue's files that lie wholly below a queue offset."""
+        for key, queue_offset in limits:
+            folder = self.path_of(key, 0).parent
+            for start in numbered_files(self._disk, folder):
+                if start + self._file_bytes <= queue_offset * ENTRY.size:
+                    self._disk.remove(folder / file_name(start))
+
+    def deallocate_below(self, limits: Sequence[tuple[QueueKey, int]]) -> None:
+        """Free the blocks of a first file's expired entries. The last stays, or blanks would refill them."""
+        for key, queue_offset in limits:
+            expired = queue_offset % self.file_entries - 1
+            if expired > 0 and self._disk.exists(path := self.path_of(key, queue_offset)):
+                with closing(self._disk.open(path)) as file:
+                    file.deallocate(0, expired * ENTRY.size)
+
+    def path_of(self, key: QueueKey, queue_offset: int) -> Path:
+        start = queue_offset // self.file_entries * self._file_bytes
+        return _file_path(self._folder, key, start)
+
+    def _topic_folder(self, topic: str) -> Path:
+        return self._folder / _folder_name(topic)
+
+    def _write(self, run: Run) -> Iterable[tuple[Path, bool]]:
+        """Yield each file written, and whether its name may not be durable yet."""
+        key, first, entries, opens_queue = run
+        blanks = first % self.file_entries
+        # Expired entries are left as they are, since an older checkpoint may still count on them.
+        if opens_queue and blanks and not any(self.read(key, first - 1, 1)):
+            first, entries = first - blanks, BLANK_ENTRY * blanks + entries
+        while entries:
+            path, position = self.path_of(key, first), first * ENTRY.size % self._file_bytes
+            piece, entries = entries[: self._file_bytes - position], entries[self._file_bytes - position :]
+            if missing := not self._disk.exists(path):
+                self._disk.make_directory(path.parent)
+            with closing(self._disk.open(path, create=True)) as file:
+                if file.size() != self._file_bytes:
+                    file.resize(self._file_bytes)
+                file.write(position, piece)
+            # A killed process may have made the file, and not synced its name.
+            yield path, missing or opens_queue or position == 0
+            first += len(piece) // ENTRY.size
+
+
+@lru_cache(MAX_CACHED_PATHS)
+def _file_path(folder: Path, key: QueueKey, start: int) -> Path:
+    """Making a path costs more than reading a pull's entries from it."""
+    return folder.joinpath(_folder_name(key[0]), str(key[1]), file_name(start))
+
+
+def _folder_name(topic: str) -> str:
+    """A name in replicated bytes has passed no check on this node, so it must not steer a path."""
+    return f"~{sha256(topic.encode()).hexdigest()}" if topic_name_fault(topic) else topic

@@ -1,0 +1,131 @@
+"""Keep the dispatcher up with the log: at once for fresh bytes, and in slices for a backlog.
+
+Invariant: nothing is dispatched above the confirm offset or the durable end. So what a reader
+has seen survives a crash and a failover.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+from struct import error as StructError
+
+from kerolox.store.errors import DamagedLog, StoreError
+from kerolox.store.health import Health, Tasks
+from kerolox.store.log.chunks import Chunk
+from kerolox.store.log.commit_log import Log
+from kerolox.store.log.digest import Digest
+from kerolox.store.log.repair import LogRepair
+from kerolox.store.log.segments import SCAN_BYTES
+from kerolox.store.views.checkpoint import Checkpointer
+from kerolox.store.views.dispatch import Dispatcher
+from kerolox.store.views.queue_files import QueueKey
+
+MAX_SLICE_BYTES = 2 * 2**20  # What is dispatched without yielding to the event loop.
+MAX_UNSAVED_ENTRIES = 2**21  # Past this, reput waits for a checkpoint.
+MEND_ATTEMPTS = 10
+RETRY_DELAY_S = 1.0
+
+logger = logging.getLogger("kerolox.store")
+
+
+class Reput:
+    def __init__(
+        self,
+        log: Log,
+        dispatcher: Dispatcher,
+        checkpointer: Checkpointer,
+        repair: LogRepair,
+        health: Health,
+        tasks: Tasks,
+        on_dispatched: Callable[[Collection[QueueKey]], None],
+    ) -> None:
+        self._log = log
+        self._dispatcher = dispatcher
+        self._checkpointer = checkpointer
+        self._repair = repair
+        self._health = health
+        self._tasks = tasks
+        self._on_dispatched = on_dispatched
+        self.paused = True  # Someone else is calling `catch_up`, or will.
+
+    @property
+    def limit(self) -> int:
+        return min(self._log.confirmed, self._log.flusher.durable_end)
+
+    def advance(self) -> None:
+        dispatcher, limit = self._dispatcher, self.limit
+        start = dispatcher.offset
+        if start >= limit or self.paused or self._log.closed or self._health.error:
+            return
+        changed: dict[QueueKey, None] = {}
+        stop = start if self._congested() else min(limit, start + MAX_SLICE_BYTES)
+        while dispatcher.offset < stop and (recent := self._log.recent(dispatcher.offset)):
+            if not self._dispatch(*recent, limit, changed):
+                return
+        if dispatcher.offset < limit:
+            self.paused = True
+            self._tasks.start("dispatching the log", self._work_off_backlog())
+        if dispatcher.offset > start:
+            self._checkpointer.notice_progress()
+            self._on_dispatched(changed)
+
+    def resume(self) -> None:
+        self.paused = False
+        self.advance()
+
+    async def catch_up(self, *, mend: bool, on_slice: Callable[[], None] = lambda: None) -> None:
+        """Dispatch up to the limit. Without `mend`, stop short at damage."""
+        dispatcher = self._dispatcher
+        read = self._repair.read_chunk if mend else self._log.read_chunk
+        while dispatcher.offset < self.limit:
+            await self._wait_for_room()
+            self._log.check_open()
+            recent = self._log.recent(dispatcher.offset)
+            chunk, digest = recent or (await read(dispatcher.offset, SCAN_BYTES, self.limit), None)
+            if not chunk.data:
+                return
+            changed: dict[QueueKey, None] = {}
+            self._dispatch(chunk, digest, self.limit, changed)
+            self._health.check()
+            self._checkpointer.notice_progress()
+            self._on_dispatched(changed)
+            on_slice()
+
+    async def _work_off_backlog(self) -> None:
+        for attempts_left in reversed(range(MEND_ATTEMPTS)):
+            try:
+                await self.catch_up(mend=True)
+            except DamagedLog as error:
+                if not attempts_left or not self._repair.has_replicas:
+                    raise
+                logger.warning("Trying again, since %s", error)
+                await asyncio.sleep(RETRY_DELAY_S)
+            else:
+                self.paused = False
+                return
+
+    def _dispatch(
+        self, chunk: Chunk, digest: Digest | None, limit: int, changed: dict[QueueKey, None]
+    ) -> bool:
+        try:
+            if digest and self._dispatcher.offset == chunk.offset and chunk.end <= limit:
+                self._dispatcher.dispatch_digest(digest, chunk.end, changed)
+            else:
+                self._dispatcher.dispatch(chunk, limit, changed)
+        except (StoreError, StructError, ValueError, IndexError) as error:  # Intact bytes that make no sense.
+            self._health.fail(f"dispatching the records from {self._dispatcher.offset:,}", error)
+            return False
+        return True
+
+    def _congested(self) -> bool:
+        index = self._dispatcher.index
+        too_many = self._dispatcher.queues.unsaved_entries >= MAX_UNSAVED_ENTRIES
+        return too_many or (index is not None and index.congested)
+
+    async def _wait_for_room(self) -> None:
+        await asyncio.sleep(0)
+        if (index := self._dispatcher.index) and index.congested:
+            await index.drain()
+        while self._dispatcher.queues.unsaved_entries >= MAX_UNSAVED_ENTRIES:
+            if not await self._checkpointer.save():
+                await asyncio.sleep(RETRY_DELAY_S)
