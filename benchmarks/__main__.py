@@ -15,6 +15,7 @@ import click
 
 from benchmarks import (
     background,
+    ceilings,
     chart,
     client,
     comparison,
@@ -22,6 +23,7 @@ from benchmarks import (
     failover,
     footprint,
     planned,
+    production,
     scale,
     store_tools,
     throughput,
@@ -35,7 +37,7 @@ from kerolox.protocol.errors import KeroloxError
 
 WANTED_FREE_BYTES = 60 * 2**30  # The comparison with three replicas writes tens of gigabytes.
 
-_SECONDS = click.FloatRange(min=0, min_open=True)
+_POSITIVE = click.FloatRange(min=0, min_open=True)
 _COUNT = click.IntRange(min=1)
 
 
@@ -47,6 +49,8 @@ class Options:
     rounds: int | None
     seconds: float | None
     warm_up: float | None
+    backlog: float | None
+    case: tuple[str, ...]
     fault: tuple[str, ...]
     trials: int | None
     chart: Path | None
@@ -54,21 +58,31 @@ class Options:
     @property
     def sizes(self) -> scale.Sizes:
         sizes = scale.QUICK if self.quick else scale.Sizes()
-        return replace(sizes, rounds=self.rounds or sizes.rounds, turn_s=self.seconds or sizes.turn_s)
+        return replace(
+            sizes,
+            rounds=self.rounds or sizes.rounds,
+            turn_s=self.seconds or sizes.turn_s,
+            backlog_gib=self.backlog or sizes.backlog_gib,
+        )
+
+    @property
+    def replica_counts(self) -> list[int]:
+        return [int(count) for count in self.replicas or ("1", "3")]
 
 
 def _throughput(scratch: Path, options: Options) -> None:
     loads = options.load or [load for load in _LOADS if not (options.quick and load == comparison.JAVA)]
     warm_up_s = options.warm_up or (1 if options.quick else None)
-    plan = throughput.Plan([], options.sizes.rounds, options.sizes.turn_s, warm_up_s, not options.quick)
+    sizes = options.sizes
+    plan = throughput.Plan([], sizes.rounds, sizes.turn_s, warm_up_s, not options.quick, sizes.backlog_gib)
     plans = {
         True: replace(plan, loads=[load for load in comparison.LOADS if load in loads]),
         False: replace(plan, loads=[PIPELINED.name] if "async" in loads else []),
     }
     comparisons = []
-    for replicas, (durable, plan) in product(options.replicas or ("1", "3"), plans.items()):
+    for replicas, (durable, plan) in product(options.replica_counts, plans.items()):
         if plan.loads:
-            comparisons.append(throughput.compare(scratch, int(replicas), plan, durable=durable))
+            comparisons.append(throughput.compare(scratch, replicas, plan, durable=durable))
             comparison.report_turns(comparisons[-1])
     comparison.report_targets(comparisons)
     if options.chart:
@@ -81,26 +95,38 @@ def _failover(scratch: Path, options: Options) -> None:
 
 
 def _timers(scratch: Path, options: Options) -> None:
-    replicas = [int(count) for count in options.replicas or ("1", "3")]
-    timers.measure(scratch, replicas, timers.QUICK if options.quick else timers.Sizes())
+    timers.measure(scratch, options.replica_counts, timers.QUICK if options.quick else timers.Sizes())
+
+
+def _production(scratch: Path, options: Options) -> None:
+    cases = [case for case in production.CASES if case.name in options.case] or production.CASES
+    for replicas in options.replica_counts:
+        production.measure(scratch, replicas, cases, options.sizes)
+
+
+def _ceilings(scratch: Path, options: Options) -> None:
+    shapes = [shape for shape in ceilings.LOADS if not options.load or shape.name in options.load]
+    for replicas in options.replica_counts:
+        ceilings.measure(scratch, replicas, shapes, options.sizes)
 
 
 _LOADS = [*comparison.LOADS, "async"]
 SECTIONS: dict[str, Callable[[Path, Options], None]] = {
     "footprint": lambda scratch, o: footprint.measure(scratch, o.sizes.rounds, idle_s=1 if o.quick else 3),
     "throughput": _throughput,
+    "production": _production,
+    "ceilings": _ceilings,
     "failover": _failover,
     "endurance": lambda scratch, o: endurance.measure(scratch, 6 if o.quick else 600),
     "planned": lambda scratch, o: planned.measure(scratch, o.trials or (3 if o.quick else 12)),
     "store-tools": lambda scratch, o: store_tools.measure(
         scratch, o.sizes.rounds, 50_000 if o.quick else 1_000_000
     ),
-    "queues": lambda scratch, o: scale.compare_queue_counts(scratch, o.sizes),
+    "queues": lambda scratch, o: scale.use_most_queues(scratch, o.sizes),
     "growth": lambda scratch, o: scale.compare_store_sizes(scratch, o.sizes),
     "background": lambda scratch, o: background.measure(scratch, o.sizes, quick=o.quick),
     "polls": lambda scratch, o: scale.measure_long_polls(scratch, o.sizes),
     "client": lambda scratch, o: client.measure(scratch, o.sizes.rounds, 10_000 if o.quick else 100_000),
-    "bodies": lambda scratch, o: scale.compare_body_sizes(scratch, o.sizes),
     "timers": _timers,
 }
 
@@ -109,10 +135,24 @@ SECTIONS: dict[str, Callable[[Path, Options], None]] = {
 @click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
 @click.option("--quick", is_flag=True, help="For tuning: Kerolox alone, in few and small runs.")
 @click.option("--replicas", multiple=True, type=click.Choice(["1", "3"]), help="Default: both.")
-@click.option("--load", multiple=True, type=click.Choice(_LOADS), help="Default: all.")
+@click.option(
+    "--load",
+    multiple=True,
+    type=click.Choice(list(dict.fromkeys([*_LOADS, *(shape.name for shape in ceilings.LOADS)]))),
+    help="Of throughput and ceilings. All but async are durable. Default: all.",
+)
+@click.option(
+    "--case",
+    multiple=True,
+    type=click.Choice([c.name for c in production.CASES]),
+    help="Of production. Default: all.",
+)
+@click.option("--backlog", type=_POSITIVE, help="GiB of log that pulls read. Default: 3.")
 @click.option("--rounds", type=_COUNT, help="Turns of each load, and starts of a node. Default: 5.")
-@click.option("--seconds", type=_SECONDS, help="The length of a turn. Default: 2.")
-@click.option("--warm-up", type=_SECONDS, help="Seconds for each broker. Less than RocketMQ needs is unfair.")
+@click.option("--seconds", type=_POSITIVE, help="The length of a turn. Default: 2.")
+@click.option(
+    "--warm-up", type=_POSITIVE, help="Seconds for each broker. Less than RocketMQ needs is unfair."
+)
 @click.option(
     "--fault", multiple=True, type=click.Choice([f.name for f in failover.FAULTS]), help="Default: all."
 )

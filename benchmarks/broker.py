@@ -2,11 +2,12 @@
 
 import os
 import socket
+import ssl
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from benchmarks.errors import BenchmarkError
 from kerolox.protocol.address import Address
@@ -19,12 +20,34 @@ from kerolox.protocol.codes import (
     ResponseCode,
 )
 from kerolox.protocol.frames import Command, FrameReader
+from kerolox.protocol.signature import sign
 
 TOPIC = "bench"
 QUEUES = 8
 ANSWER_TIMEOUT_S = 30.0
+USER = "bench"
 
 T = TypeVar("T")
+
+
+class Access(NamedTuple):
+    """What a broker's client port asks for."""
+
+    secret: bytes | None = None  # Of USER.
+    tls: ssl.SSLContext | None = None
+
+    def connect(self, address: Address) -> socket.socket:
+        connection = socket.create_connection(address, ANSWER_TIMEOUT_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return self.tls.wrap_socket(connection, server_hostname=address.host) if self.tls else connection
+
+    def encode(self, request: Command) -> bytes:
+        if self.secret:
+            sign(request, USER, self.secret)
+        return request.encode()
+
+
+OPEN = Access()
 
 
 @dataclass(frozen=True)
@@ -32,6 +55,7 @@ class Broker:
     name: str
     master: Address
     pids: Sequence[int]  # Every process that it needs, a name server included.
+    access: Access = field(default=OPEN, kw_only=True)
 
     def cpu_s(self) -> float:
         stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self.pids)
@@ -40,6 +64,10 @@ class Broker:
     def anonymous_bytes(self) -> int:
         statuses = (Path(f"/proc/{pid}/status").read_text() for pid in self.pids)
         return sum(int(status.partition("RssAnon:")[2].split()[0]) * 1024 for status in statuses)
+
+    def bytes_read_from_disk(self) -> int:
+        counters = (Path(f"/proc/{pid}/io").read_text() for pid in self.pids)
+        return sum(int(text.partition("read_bytes:")[2].split()[0]) for text in counters)
 
 
 def wait_for(what: str, probe: Callable[[], T | None], timeout_s: float = 60, every_s: float = 0.05) -> T:
@@ -56,12 +84,12 @@ def wait_for(what: str, probe: Callable[[], T | None], timeout_s: float = 60, ev
     raise BenchmarkError(f"waited {timeout_s:g} s for {what}{last_error}")
 
 
-def call_each(address: Address, requests: Iterable[Command]) -> list[Command]:
+def call_each(address: Address, requests: Iterable[Command], access: Access = OPEN) -> list[Command]:
     responses = []
     reader = FrameReader()
-    with socket.create_connection(address, ANSWER_TIMEOUT_S) as connection:
+    with access.connect(address) as connection:
         for request in requests:
-            connection.sendall(request.encode())
+            connection.sendall(access.encode(request))
             answered: list[Command] = []
             while not answered:
                 if not (data := connection.recv(65536)):
@@ -71,8 +99,8 @@ def call_each(address: Address, requests: Iterable[Command]) -> list[Command]:
     return responses
 
 
-def call(address: Address, request: Command) -> Command:
-    return call_each(address, [request])[0]
+def call(address: Address, request: Command, access: Access = OPEN) -> Command:
+    return call_each(address, [request], access)[0]
 
 
 def succeeded(response: Command) -> Command:
@@ -81,7 +109,7 @@ def succeeded(response: Command) -> Command:
     return response
 
 
-def create_topic(master: Address, topic: str = TOPIC, queues: int = QUEUES) -> None:
+def create_topic(master: Address, topic: str = TOPIC, queues: int = QUEUES, access: Access = OPEN) -> None:
     fields = {
         "topic": topic,
         "defaultTopic": "TBW102",
@@ -91,18 +119,25 @@ def create_topic(master: Address, topic: str = TOPIC, queues: int = QUEUES) -> N
         "topicFilterType": "SINGLE_TAG",
         "order": "false",
     }
-    succeeded(call(master, Command(RequestCode.UPDATE_AND_CREATE_TOPIC, fields)))
+    succeeded(call(master, Command(RequestCode.UPDATE_AND_CREATE_TOPIC, fields), access))
 
 
-def queue_ends(master: Address, topic: str = TOPIC, queues: int = QUEUES) -> list[int]:
+def queue_ends(master: Address, topic: str = TOPIC, queues: int = QUEUES, access: Access = OPEN) -> list[int]:
     requests = (
         Command(RequestCode.GET_MAX_OFFSET, {"topic": topic, "queueId": str(q)}) for q in range(queues)
     )
-    return [int(succeeded(response).fields["offset"]) for response in call_each(master, requests)]
+    return [int(succeeded(response).fields["offset"]) for response in call_each(master, requests, access)]
 
 
 def pull_request(
-    queue: int, queue_offset: int, messages: int, opaque: int = 0, *, topic: str = TOPIC, wait_ms: int = 0
+    queue: int,
+    queue_offset: int,
+    messages: int,
+    opaque: int = 0,
+    *,
+    topic: str = TOPIC,
+    wait_ms: int = 0,
+    tag: str = "*",
 ) -> Command:
     fields = {
         "consumerGroup": "bench",
@@ -113,7 +148,7 @@ def pull_request(
         "sysFlag": str(PULL_HAS_FILTER | (PULL_MAY_WAIT if wait_ms else 0)),
         "commitOffset": "0",
         "suspendTimeoutMillis": str(wait_ms),
-        "subscription": "*",
+        "subscription": tag,
         "subVersion": "0",
         "expressionType": "TAG",
     }

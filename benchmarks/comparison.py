@@ -24,6 +24,7 @@ class Results:
     turns: dict[str, list[Turn]] = field(default_factory=dict)  # By load.
     turns_short_of_replicas: int = 0
     peak_memory_bytes: int = 0
+    pulled_from_disk_bytes: int = 0  # Of a backlog that should have been in the page cache.
     idle_cores: list[float] = field(default_factory=list)  # What it took during the other's turns.
 
 
@@ -55,11 +56,11 @@ def _tails(load: str) -> Callable[[Results], list[float]]:
 
 
 TARGETS = (
-    Target("Rate of sends, 4×16", _rates(PIPELINED.name), {1: 1.5, 3: 2}),
-    Target("Rate of sends, 64×1", _rates(SPREAD.name), {1: 1.2, 3: 1.5}),
-    Target("Rate of sends, 1×1", _rates(SINGLE.name), {1: 1.5, 3: 1.5}),
-    Target("Rate of batches of 32", _rates(BATCHES.name), {1: 1.2, 3: 1.2}),
-    Target("Rate of pulls of 32", _rates(PULLS.name), {1: 1.2, 3: 1.2}),
+    Target("Rate of sends, 4×16", _rates(PIPELINED.name), {1: 3.5, 3: 2.5}),
+    Target("Rate of sends, 64×1", _rates(SPREAD.name), {1: 2, 3: 2}),
+    Target("Rate of sends, 1×1", _rates(SINGLE.name), {1: 2, 3: 3}),
+    Target("Rate of batches of 32", _rates(BATCHES.name), {1: 2, 3: 1.3}),
+    Target("Rate of pulls of 32", _rates(PULLS.name), {1: 2, 3: 1.5}),
     Target("Rate of async sends, 4×16", _rates(PIPELINED.name), {1: 1.5, 3: 1.5}, durable=False),
     Target("Rate through the Java client", _rates(JAVA), {1: 1.2, 3: 1.2}),
     Target("p99 of sends, 4×16", _tails(PIPELINED.name), {1: 0.7, 3: 0.7}, is_ceiling=True),
@@ -124,7 +125,8 @@ def report_turns(comparison: Comparison) -> None:
         ),
     )
     head = ["Broker", "Warm-up, s", "Most anonymous memory, MiB", "Cores used in the other's turns"]
-    table([*head, "Turns that ended with a replica out of sync"], map(_conditions, sides))
+    head += ["Turns that ended with a replica out of sync", "Read from disk during pulls, MiB"]
+    table(head, map(_conditions, sides))
 
 
 def _row(load: str, broker: str, turns: list[Turn]) -> list[str]:
@@ -147,4 +149,5 @@ def _conditions(side: Results) -> list[str]:
         f"{side.peak_memory_bytes / MIB:,.0f}",
         f"{median(side.idle_cores):.2f}" if side.idle_cores else "",
         f"{side.turns_short_of_replicas} of {sum(map(len, side.turns.values()))}",
+        f"{side.pulled_from_disk_bytes / MIB:,.0f}" if PULLS.name in side.turns else "",
     ]

@@ -26,13 +26,13 @@ _NUMBER = re.compile(rb"KEYS\x01order-(\d+)")
 
 
 class _Run:
-    def __init__(self, generator: LoadGenerator, broker: Broker, lines: list[Connection]) -> None:
-        self.sends = Sends(broker.master, USUAL)
+    def __init__(self, generator: LoadGenerator, broker: Broker, connections: list[Connection]) -> None:
+        self.sends = Sends(broker, USUAL)
         self.latencies_s: list[float] = []
         self.refused = 0
-        self._numbers = generator.numbers
-        self._lines = lines
-        self._consumer, *self._producers = lines
+        self._generator = generator
+        self._connections = connections
+        self._consumer, *self._producers = connections
         self._due_at: dict[int, float] = {}
         self._unanswered = 0
         for queue, end in enumerate(queue_ends(broker.master)):
@@ -45,20 +45,20 @@ class _Run:
             while self._read(max(0.0, due_at - time.perf_counter())) and time.perf_counter() < due_at:
                 pass
             count = int((beat + 1) * BEAT_S * rate) - int(beat * BEAT_S * rate)
-            numbers = [next(self._numbers) for _ in range(count)]
+            numbers = self._generator.take_numbers(count)
             self._due_at.update(dict.fromkeys(numbers, due_at))
             self._unanswered += count
             producer = self._producers[beat % len(self._producers)]
-            producer.socket.sendall(b"".join(map(self.sends.frame, numbers)))
+            producer.socket.sendall(self.sends.frames(numbers))
         while self._due_at or self._unanswered:
             if not self._read(ANSWER_TIMEOUT_S):
                 raise BenchmarkError(f"{len(self._due_at):,} messages were never delivered")
 
     def _read(self, wait_s: float) -> bool:
-        ready = select.select(self._lines, [], [], wait_s)[0]  # Unlike epoll, it can wait under 1 ms.
-        for line in ready:
-            for header, body in line.receive():
-                (self._on_pulled if line is self._consumer else self._on_stored)(header, body)
+        ready = select.select(self._connections, [], [], wait_s)[0]  # Unlike epoll, it can wait under 1 ms.
+        for connection in ready:
+            for header, body in connection.receive():
+                (self._on_pulled if connection is self._consumer else self._on_stored)(header, body)
         return bool(ready)
 
     def _on_stored(self, header: Header, body: memoryview) -> None:
@@ -67,7 +67,7 @@ class _Run:
             self.refused += 1
             self._due_at.pop(header["opaque"], None)
         else:
-            self.sends.accept(header, body)
+            self.sends.accept(header, len(body))
 
     def _on_pulled(self, header: Header, body: memoryview) -> None:
         if header["code"] not in (

@@ -28,9 +28,7 @@ AROUND_S = 0.25  # On each side of the moment.
 AFTER_S = 6  # The load goes on for this long, in which a deleted segment is freed.
 WATCH_S = 0.02
 PATIENCE_S = 300
-CATCHING_UP = Shape(
-    "cold", "", 1, 8, PULLS.messages, pulls=True
-)  # A consumer with a pull out for each queue.
+CATCHING_UP = Shape("cold", "", 1, 8, PULLS.messages)  # A consumer with a pull out for each queue.
 
 
 class Disturbance(NamedTuple):
@@ -113,7 +111,7 @@ def seeding(generator: LoadGenerator, cluster: LocalCluster, seconds: float) -> 
         )
     }
     with _watching(signs, every_s=0.25) as seen:
-        sends = Sends(broker.master, USUAL)
+        sends = Sends(broker, USUAL)
         during = generator.run(broker, PIPELINED, sends, lambda s: bool(seen["joined"]) or s > 3 * seconds)
     cluster.wait_until_in_sync(timeout_s=PATIENCE_S)
     after = generator.turn(broker, PIPELINED, seconds)
@@ -141,7 +139,7 @@ def _around(
                 raise BenchmarkError(f"these never came: {[title for title in wanted if not seen[title]]}")
             return all(seen[title] and seen[title][0] < time.perf_counter() - AFTER_S for title in wanted)
 
-        turn = generator.run(broker, PIPELINED, Sends(broker.master, USUAL), is_over)
+        turn = generator.run(broker, PIPELINED, Sends(broker, USUAL), is_over)
     near = {title: np.zeros(len(turn.answered_at), bool) for title in seen}
     for title, moments in seen.items():
         for moment in moments:
@@ -178,7 +176,7 @@ def _watching(signs: Mapping[str, Callable[[], object]], every_s: float) -> Iter
 
 
 def _catch_up(broker: Broker, seconds: float) -> float:
-    pulls = Pulls(broker.master, CATCHING_UP.messages, whole_queues=True)
+    pulls = Pulls(broker, CATCHING_UP.messages)
     return LoadGenerator().run(broker, CATCHING_UP, pulls, lambda elapsed_s: elapsed_s >= seconds).rate
 
 

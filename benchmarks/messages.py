@@ -4,13 +4,16 @@ A frame is encoded once, and cut wherever its number goes. Joining the pieces wi
 gives it a new `opaque`, key and unique key for the price of one copy.
 """
 
+import hmac
 import random
 import time
+from base64 import b64encode
 from collections.abc import Sequence
 from functools import lru_cache
+from struct import Struct
 from typing import NamedTuple
 
-from benchmarks.broker import QUEUES, TOPIC, call, pull_request
+from benchmarks.broker import OPEN, QUEUES, TOPIC, USER, Access, call, pull_request
 from benchmarks.errors import BenchmarkError
 from kerolox.protocol.address import Address
 from kerolox.protocol.batch import encode_batch
@@ -18,10 +21,14 @@ from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.properties import KEYS, TAGS, UNIQUE_KEY, encode_properties
 from kerolox.protocol.record import Record, decode_records
+from kerolox.protocol.signature import ACCESS_KEY, SIGNATURE
 
 BODY = random.Random(0).randbytes(1024)
 FIRST_NUMBER = 1_000_000_000  # Every number has ten digits, so a frame's lengths never change.
-_PLACEHOLDER = 2_147_483_646
+TAG = "paid"
+PLACEHOLDER = 2_147_483_646
+_NO_SIGNATURE = "=" * 28  # As long as a real one.
+_OPAQUE = Struct(">i")  # In a binary header.
 _PULLED_AT_ONCE = 32
 
 
@@ -30,11 +37,14 @@ class Messages(NamedTuple):
 
     batch: int = 1
     body_bytes: int = len(BODY)
-    queues: int = QUEUES
+    topics: tuple[str, ...] = (TOPIC,)
+    queues: int = QUEUES  # Of each topic.
+    binary_header: bool = False
+    timer: bool = False  # Due in as many ms as its number says, which is over 11 days.
 
-    @property
-    def topic(self) -> str:
-        return TOPIC if self.queues == QUEUES else f"{TOPIC}-{self.queues}"
+    def place(self, number: int) -> tuple[str, int]:
+        """The topic and the queue that a request goes to."""
+        return self.topics[number // self.queues % len(self.topics)], number % self.queues
 
     @property
     def body(self) -> bytes:
@@ -51,67 +61,123 @@ class Receipt(NamedTuple):
 
 
 class SendFrames:
-    """Sends as the Java client writes them, dealt over the queues by their numbers."""
+    """Sends as the Java client writes them, dealt over the topics and queues by their numbers."""
 
-    def __init__(self, messages: Messages = USUAL) -> None:
-        self._pieces = _pieces(messages)
+    def __init__(self, messages: Messages = USUAL, secret: bytes | None = None) -> None:
+        self._templates = _templates(messages, signed=bool(secret))
+        self._is_binary, self._secret = messages.binary_header, secret or b""
+        self._signatures: dict[int, bytes] = {}
 
     def frame(self, number: int) -> bytes:
-        return (b"%d" % number).join(self._pieces[number % len(self._pieces)])
+        return self.frames(range(number, number + 1))
+
+    def frames(self, numbers: range) -> bytes:
+        templates, places = self._templates, len(self._templates)
+        parts: list[bytes] = []
+        for number in numbers:
+            before, after, _ = templates[number % places]
+            digits = b"%d" % number
+            if self._is_binary:
+                parts += (before[0], _OPAQUE.pack(number))
+            elif before:
+                parts += (digits.join(before), self._signatures.get(number) or self._sign(number))
+            parts.append(digits.join(after))
+        return b"".join(parts)
+
+    def sign_ahead(self, numbers: range) -> None:
+        """So that a turn measures the broker's hashing, and not ours."""
+        if self._secret:
+            self._signatures = {number: self._sign(number) for number in numbers}
+
+    def _sign(self, number: int) -> bytes:
+        text = (b"%d" % number).join(self._templates[number % len(self._templates)].signed)
+        return b64encode(hmac.digest(self._secret, text, "sha1"))
 
 
-def check_stored(master: Address, receipts: Sequence[Receipt], messages: Messages = USUAL) -> None:
+def check_stored(
+    master: Address, receipts: Sequence[Receipt], messages: Messages = USUAL, access: Access = OPEN
+) -> None:
     """Pull each receipt's place, and require the very messages that were sent."""
-    pulled: dict[tuple[int, int], Record] = {}
+    pulled: dict[tuple[str, int, int], Record] = {}
     body = messages.body
     for number, queue, first_offset in sorted(receipts, key=lambda receipt: receipt.queue_offset):
-        for item in range(messages.batch):
-            place = (queue, first_offset + item)
-            if place not in pulled:
-                request = pull_request(*place, _PULLED_AT_ONCE, topic=messages.topic)
-                records = decode_records(call(master, request).body)
-                pulled |= {(record.queue_id, record.queue_offset): record for record in records}
-            record = pulled.get(place)
+        topic, _ = messages.place(number)
+        for item, offset in enumerate(range(first_offset, first_offset + messages.batch)):
+            if (topic, queue, offset) not in pulled:
+                request = pull_request(queue, offset, _PULLED_AT_ONCE, topic=topic)
+                records = decode_records(call(master, request, access).body)
+                pulled |= {(each.topic, each.queue_id, each.queue_offset): each for each in records}
+            record = pulled.get((topic, queue, offset))
             if record is None or (record.keys, record.body) != ([_key(number, item)], body):
                 raise BenchmarkError(
-                    f"{master} acknowledged send {number} at offset {place[1]} of queue {queue}, but a pull "
+                    f"{master} acknowledged send {number} at offset {offset} of queue {queue}, but a pull "
                     f"there gives {f'another message, with the keys {record.keys}' if record else 'nothing'}"
                 )
+
+
+def cut_at_numbers(data: bytes) -> list[bytes]:
+    return data.split(b"%d" % PLACEHOLDER)
 
 
 def _key(number: int, item: int) -> str:
     return f"order-{number}-{item}"
 
 
-def _properties(item: int) -> bytes:
-    unique_key = f"7F000001ABCDEF0123{_PLACEHOLDER}{item:04X}"
-    return encode_properties(
-        {KEYS: _key(_PLACEHOLDER, item), UNIQUE_KEY: unique_key, "WAIT": "true", TAGS: "paid"}
-    )
+def _properties(item: int, messages: Messages) -> bytes:
+    unique_key = f"7F000001ABCDEF0123{PLACEHOLDER}{item:04X}"
+    properties = {KEYS: _key(PLACEHOLDER, item), UNIQUE_KEY: unique_key, "WAIT": "true", TAGS: TAG}
+    return encode_properties(properties | ({"TIMER_DELAY_MS": str(PLACEHOLDER)} if messages.timer else {}))
 
 
-@lru_cache(4)
-def _pieces(messages: Messages) -> list[list[bytes]]:
-    return [_send(queue, messages).encode().split(b"%d" % _PLACEHOLDER) for queue in range(messages.queues)]
+class _Template(NamedTuple):
+    """A frame's pieces on each side of its signature, or of its binary `opaque`, if it has either."""
+
+    before: list[bytes]
+    after: list[bytes]
+    signed: list[bytes]  # What the signature covers.
 
 
-def _send(queue: int, messages: Messages) -> Command:
+@lru_cache(8)
+def _templates(messages: Messages, *, signed: bool) -> list[_Template]:
+    if signed and messages.binary_header:
+        raise BenchmarkError("the generator signs only JSON headers")
+    templates = []
+    for number in range(len(messages.topics) * messages.queues):
+        send, covered = _send(*messages.place(number), messages), b""
+        if signed:
+            send.fields[ACCESS_KEY] = USER
+            covered = "".join(value for _, value in sorted(send.fields.items())).encode() + send.body
+            send.fields[SIGNATURE] = _NO_SIGNATURE
+        before, after = b"", send.encode()
+        if signed or send.binary:
+            before, after = after.split(_NO_SIGNATURE.encode() if signed else _OPAQUE.pack(PLACEHOLDER), 1)
+        templates.append(
+            _Template(
+                cut_at_numbers(before) if before else [], cut_at_numbers(after), cut_at_numbers(covered)
+            )
+        )
+    return templates
+
+
+def _send(topic: str, queue: int, messages: Messages) -> Command:
     fields = {
         "a": "bench",
-        "b": messages.topic,
+        "b": topic,
         "c": "TBW102",
         "d": str(QUEUES),
         "e": str(queue),
         "f": "0",
         "g": str(time.time_ns() // 1_000_000),
         "h": "0",
-        "i": _properties(0).decode(),
+        "i": _properties(0, messages).decode(),
         "j": "0",
         "k": "false",
         "m": "false",
     }
     if messages.batch == 1:
-        return Command(RequestCode.SEND_MESSAGE_V2, fields, messages.body, _PLACEHOLDER)
+        return Command(
+            RequestCode.SEND_MESSAGE_V2, fields, messages.body, PLACEHOLDER, binary=messages.binary_header
+        )
     fields |= {"i": encode_properties({"WAIT": "true"}).decode(), "m": "true"}
-    body = encode_batch((0, messages.body, _properties(item)) for item in range(messages.batch))
-    return Command(RequestCode.SEND_BATCH_MESSAGE, fields, body, _PLACEHOLDER)
+    body = encode_batch((0, messages.body, _properties(item, messages)) for item in range(messages.batch))
+    return Command(RequestCode.SEND_BATCH_MESSAGE, fields, body, PLACEHOLDER, binary=messages.binary_header)

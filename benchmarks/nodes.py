@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchmarks.broker import Broker
+from benchmarks.broker import OPEN, Access, Broker
 from benchmarks.errors import BenchmarkError
 from kerolox.protocol.address import Address
 from kerolox.testing import LocalCluster
@@ -26,6 +26,6 @@ def run_kerolox(
             raise BenchmarkError("\n".join(problems))
 
 
-def as_broker(cluster: LocalCluster) -> Broker:
+def as_broker(cluster: LocalCluster, access: Access = OPEN) -> Broker:
     master = Address.parse(cluster[cluster.master()].client)
-    return Broker("Kerolox", master, [node.pid for node in cluster.nodes.values() if node.pid])
+    return Broker("Kerolox", master, [node.pid for node in cluster.nodes.values() if node.pid], access=access)

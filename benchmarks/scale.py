@@ -3,100 +3,71 @@
 Where two sizes are compared, two nodes take turns, because a machine's speed drifts.
 """
 
-import os
 import random
 import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
+from benchmarks import backlog
 from benchmarks.broker import QUEUES, TOPIC, Broker, call, create_topic, pull_request, queue_ends, wait_for
 from benchmarks.errors import BenchmarkError
-from benchmarks.load import BATCHES, PIPELINED, LoadGenerator, Sends, Shape, Turn
-from benchmarks.messages import USUAL, Messages
+from benchmarks.load import PIPELINED, LoadGenerator, Sends
+from benchmarks.messages import Messages
 from benchmarks.nodes import as_broker, run_kerolox
 from benchmarks.report import MIB, progress, say, spread, table, verdict
+from benchmarks.turns import alternate
 from benchmarks.wire import Connection
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.record import decode_records
 from kerolox.testing import LocalCluster
 
-MANY_QUEUES_TARGET = 0.85
 RESTART_TARGET_S = 3
 DESCRIPTORS = 1024
 POLLING_CONNECTIONS = 50
 LOOKUPS = 200
-BODY_SHAPES = (
-    Shape("100B", "100 B, 4×16", 4, 16, Messages(body_bytes=100)),
-    Shape("64KiB", "64 KiB, 4×16", 4, 16, Messages(body_bytes=64 * 1024)),
-    Shape("4MiB", "4 MiB, 4×2", 4, 2, Messages(body_bytes=4 * MIB)),
-)
 
 
 @dataclass(frozen=True)
 class Sizes:
     rounds: int = 5
     turn_s: float = 2
-    many_queues: int = 4096
     most_queues: int = 50_000
     few_messages: int = 1_000_000
     many_messages: int = 10_000_000
     long_polls: int = 5000
+    backlog_gib: float = 3
 
 
 QUICK = Sizes(
-    3, 1, many_queues=512, most_queues=2000, few_messages=100_000, many_messages=300_000, long_polls=500
+    3, 1, most_queues=2000, few_messages=100_000, many_messages=300_000, long_polls=500, backlog_gib=0.005
 )
 
 
 def fill(generator: LoadGenerator, cluster: LocalCluster, messages: int) -> None:
-    """Send batches until the topic holds about this many."""
-    progress(f"storing {messages:,} messages on {len(cluster.nodes)} node(s)")
-    create_topic((broker := as_broker(cluster)).master)
-    while (missing := messages - sum(queue_ends(broker.master))) > 0:
-        sends = Sends(broker.master, BATCHES.messages)
-        generator.run(broker, BATCHES, sends, sends.until(min(missing, 1_000_000)))
+    backlog.fill(generator, as_broker(cluster), TOPIC, messages)
 
 
-def compare_queue_counts(scratch: Path, sizes: Sizes) -> None:
-    progress(f"comparing {QUEUES} queues with {sizes.many_queues:,}")
-    generator = LoadGenerator()
-    shapes = [PIPELINED, Shape("queues", "", 4, 16, Messages(queues=sizes.many_queues))]
-    with run_kerolox(scratch, 1) as one, run_kerolox(scratch, 1) as other:
-        sides = list(zip(map(as_broker, (one, other)), shapes, strict=True))
-        for broker, shape in sides:
-            create_topic(broker.master, shape.messages.topic, shape.messages.queues)
-            generator.turn(broker, shape, 2 * sizes.turn_s)
-        few, many = _alternate(generator, sides, sizes.rounds, 2 * sizes.turn_s)  # Each holds checkpoints.
-    ratios = [with_many.rate / with_few.rate for with_few, with_many in zip(few, many, strict=True)]
-    say("### Many queues")
-    rates = [spread([turn.rate for turn in turns], ",.0f") for turns in (few, many)]
-    outcome = f"≥ {MANY_QUEUES_TARGET}: {verdict(median(ratios) >= MANY_QUEUES_TARGET)}"
-    table(
-        ["", f"{QUEUES} queues", f"{sizes.many_queues:,} queues", "Ratio", "Target"],
-        [["Sends a second, 4×16", *rates, spread(ratios, ".2f"), outcome]],
-    )
-    _use_most_queues(scratch, generator, sizes)
-
-
-def _use_most_queues(scratch: Path, generator: LoadGenerator, sizes: Sizes) -> None:
+def use_most_queues(scratch: Path, sizes: Sizes) -> None:
     progress(f"filling {sizes.most_queues:,} queues")
-    messages = Messages(queues=sizes.most_queues)
+    generator, messages = LoadGenerator(), Messages(queues=sizes.most_queues)
     with run_kerolox(scratch, 1, start=False) as cluster:
         cluster["a"].wrapper = ["prlimit", f"--nofile={DESCRIPTORS}"]
         cluster.start()
         broker = as_broker(cluster)
-        create_topic(broker.master, messages.topic, messages.queues)
-        sends = Sends(broker.master, messages)
-        turn = generator.run(broker, PIPELINED, sends, sends.until(8 * messages.queues))
+        create_topic(broker.master, TOPIC, messages.queues)
+        sends = Sends(broker, messages)
+        turn = generator.run_requests(broker, PIPELINED, sends, 8 * messages.queues)
         memory_mib = broker.anonymous_bytes() / MIB
         stop_s = _timed(lambda: cluster.stop("a"))
         start_s = _time_start(cluster)
         sends.verify(turn.refused)
+    say("### Many queues")
     say(
         f"With {messages.queues:,} queues and a limit of {DESCRIPTORS:,} descriptors, a node took "
         f"{turn.rate:,.0f} sends a second in {memory_mib:,.0f} MiB. It stopped in {stop_s:.1f} s, "
@@ -115,7 +86,9 @@ def compare_store_sizes(scratch: Path, sizes: Sizes) -> None:
 def _compare_stores(generator: LoadGenerator, clusters: Sequence[LocalCluster], sizes: Sizes) -> None:
     counts = [sum(queue_ends(as_broker(cluster).master)) for cluster in clusters]
     lookups_ms = [_time_lookups(as_broker(cluster)) for cluster in clusters]
-    turns = _alternate(generator, [(as_broker(c), PIPELINED) for c in clusters], sizes.rounds, sizes.turn_s)
+    turns = alternate(
+        [partial(generator.turn, as_broker(c), PIPELINED, sizes.turn_s) for c in clusters], sizes.rounds
+    )
     memories_mib = [as_broker(cluster).anonymous_bytes() / MIB for cluster in clusters]
     restarts_s = [
         [_time_crash(generator, cluster, sizes) for _ in range(sizes.rounds)] for cluster in clusters
@@ -154,23 +127,25 @@ def measure_long_polls(scratch: Path, sizes: Sizes) -> None:
     progress(f"holding {sizes.long_polls:,} long polls")
     wait_s, messages = 7.5 * sizes.turn_s, Messages(queues=sizes.long_polls)
     polls = [
-        pull_request(queue, 0, 32, queue, topic=messages.topic, wait_ms=int(wait_s * 1000)).encode()
+        pull_request(queue, 0, 32, queue, topic=TOPIC, wait_ms=int(wait_s * 1000)).encode()
         for queue in range(messages.queues)
     ]
     with run_kerolox(scratch, 1) as cluster, ExitStack() as stack:
         broker = as_broker(cluster)
-        create_topic(broker.master, messages.topic, messages.queues)
+        create_topic(broker.master, TOPIC, messages.queues)
         without = _cores_during(broker, lambda: time.sleep(wait_s / 3))
-        lines = [stack.enter_context(closing(Connection(broker.master))) for _ in range(POLLING_CONNECTIONS)]
+        connections = [
+            stack.enter_context(closing(Connection(broker.master))) for _ in range(POLLING_CONNECTIONS)
+        ]
 
         def one_period() -> None:
-            shares = [polls[number::POLLING_CONNECTIONS] for number in range(len(lines))]
-            for line, share in zip(lines, shares, strict=True):
-                line.socket.sendall(b"".join(share))
-            for line, share in zip(lines, shares, strict=True):
+            shares = [polls[number::POLLING_CONNECTIONS] for number in range(len(connections))]
+            for connection, share in zip(connections, shares, strict=True):
+                connection.socket.sendall(b"".join(share))
+            for connection, share in zip(connections, shares, strict=True):
                 codes: list[int] = []
                 while len(codes) < len(share):
-                    codes += [header["code"] for header, _ in line.receive()]
+                    codes += [header["code"] for header, _ in connection.receive()]
                 if set(codes) - {19}:
                     raise BenchmarkError(f"idle polls were answered with the codes {set(codes)}")
 
@@ -182,54 +157,6 @@ def measure_long_polls(scratch: Path, sizes: Sizes) -> None:
     )
 
 
-def compare_body_sizes(scratch: Path, sizes: Sizes) -> None:
-    generator, rows = LoadGenerator(), []
-    for shape in BODY_SHAPES:
-        progress(f"sending bodies of {shape.title}")
-        turns, disk_rates = [], []
-        with run_kerolox(scratch, 1) as cluster:
-            create_topic((broker := as_broker(cluster)).master)
-            for _ in range(sizes.rounds):
-                disk_rates.append(_disk_rate(scratch, sizes.turn_s / 2))
-                turns.append(generator.turn(broker, shape, sizes.turn_s / 2))
-        rates = [turn.rate * shape.messages.body_bytes for turn in turns]
-        rows.append(
-            [
-                shape.title,
-                spread([turn.rate for turn in turns], ",.0f"),
-                *(spread([rate / 1e6 for rate in each], ",.0f") for each in (rates, disk_rates)),
-                spread([ours / disk for ours, disk in zip(rates, disk_rates, strict=True)], ".2f"),
-            ]
-        )
-    say("### Other sizes of body")
-    table(["Body", "Sends a second", "MB a second", "The disk's own", "Ratio"], rows)
-
-
-def _disk_rate(scratch: Path, seconds: float) -> float:
-    """Bytes a second, appended to a new file with an fdatasync after every 16 MiB."""
-    block, path = USUAL._replace(body_bytes=16 * MIB).body, scratch / "disk-rate"
-    with path.open("wb", buffering=0) as file:
-        began = time.perf_counter()
-        while not file.tell() or time.perf_counter() < began + seconds:
-            file.write(block)
-            os.fdatasync(file)
-        rate = file.tell() / (time.perf_counter() - began)
-    path.unlink()
-    os.sync()
-    return rate
-
-
-def _alternate(
-    generator: LoadGenerator, sides: Sequence[tuple[Broker, Shape]], rounds: int, turn_s: float
-) -> list[list[Turn]]:
-    turns: list[list[Turn]] = [[] for _ in sides]
-    for number in range(rounds):
-        for side in sorted(range(len(sides)), reverse=bool(number % 2)):
-            os.sync()
-            turns[side].append(generator.turn(*sides[side], turn_s))
-    return turns
-
-
 def _time_lookups(broker: Broker) -> tuple[float, float]:
     """By id and by key, of messages from all over the log. Choosing them brings them into the page cache."""
     chance, end = random.Random(0), min(queue_ends(broker.master))
@@ -237,14 +164,14 @@ def _time_lookups(broker: Broker) -> tuple[float, float]:
     records = [decode_records(call(broker.master, pull_request(*place, 1)).body)[0] for place in places]
     span = {"topic": TOPIC, "maxNum": "32", "beginTimestamp": "0", "endTimestamp": str(2**62)}
     times_ms: tuple[list[float], list[float]] = ([], [])
-    with closing(Connection(broker.master)) as line:
+    with closing(Connection(broker.master)) as connection:
         for record in records:
             by_id = Command(RequestCode.VIEW_MESSAGE_BY_ID, {"offset": str(record.log_offset)})
             by_key = Command(RequestCode.QUERY_MESSAGE, span | {"key": record.keys[0]})
             for request, found_ms in zip((by_id, by_key), times_ms, strict=True):
                 began = time.perf_counter()
-                line.socket.sendall(request.encode())
-                while not (responses := line.receive()):
+                connection.socket.sendall(request.encode())
+                while not (responses := connection.receive()):
                     pass
                 found_ms.append((time.perf_counter() - began) * 1e3)
                 if decode_records(bytes(responses[0][1])) != [record]:

@@ -5,7 +5,6 @@ Invariant: a ratio compares two turns that ran one after the other.
 
 import itertools
 import math
-import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -13,14 +12,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import end_to_end
+from benchmarks import backlog, end_to_end
 from benchmarks.broker import Broker, call, create_topic, wait_for
 from benchmarks.comparison import DELIVERY, JAVA, Comparison, Results
 from benchmarks.delivery import deliver
-from benchmarks.load import PIPELINED, SHAPES, LoadGenerator, Turn
+from benchmarks.load import PIPELINED, PULLS, SHAPES, LoadGenerator, Pulls, Turn
 from benchmarks.nodes import as_broker, run_kerolox
 from benchmarks.report import progress
 from benchmarks.rocketmq import Settings, in_sync_count, run_rocketmq
+from benchmarks.turns import check_room, in_turn
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
@@ -44,6 +44,7 @@ class Plan:
     turn_s: float
     warm_up_s: float | None  # None: what each broker needs.
     with_rocketmq: bool
+    backlog_gib: float
 
 
 @dataclass
@@ -52,16 +53,18 @@ class _Side:
     name_server: Address
     count_in_sync: Callable[[], int]
     results: Results
+    pulls: Pulls | None = None  # Of the backlog, once there is one.
 
 
 def compare(scratch: Path, replicas: int, plan: Plan, *, durable: bool) -> Comparison:
     with ExitStack() as stack:
         match = _Match(stack, scratch, replicas, plan, durable)
-        for number in range(plan.rounds):
-            progress(f"round {number + 1} of {plan.rounds}")
-            for load in plan.loads:
-                for side in reversed(match.sides) if number % 2 else match.sides:
-                    match.take_turn(side, load)
+        match.play([load for load in plan.loads if load != PULLS.name])
+        # Last, so that no later write pushes the backlog out of the page cache. RocketMQ also gives only
+        # 8 messages a pull once they are further from the log's end than 40% of the machine's memory.
+        if PULLS.name in plan.loads:
+            match.store_backlogs()
+            match.play([PULLS.name])
     ours, *theirs = (side.results for side in match.sides)
     fair = bool(theirs) and theirs[0].warm_up_s >= ROCKETMQ_WARM_UP_S[replicas]
     return Comparison(replicas, durable, ours, theirs[0] if theirs else None, fair)
@@ -69,7 +72,7 @@ def compare(scratch: Path, replicas: int, plan: Plan, *, durable: bool) -> Compa
 
 class _Match:
     def __init__(self, stack: ExitStack, scratch: Path, replicas: int, plan: Plan, durable: bool) -> None:
-        self._replicas, self._plan = replicas, plan
+        self._scratch, self._replicas, self._plan = scratch, replicas, plan
         self._generator = LoadGenerator()
         self._delivery_rate = 0.0
         self.sides: list[_Side] = []  # Kerolox first.
@@ -83,17 +86,37 @@ class _Match:
             top_rate = self._generator.turn(self.sides[-1].broker, PIPELINED, plan.turn_s).rate
             self._delivery_rate = top_rate / 2
 
-    def take_turn(self, side: _Side, load: str) -> None:
-        os.sync()  # Nobody pays for the pages that the turn before left dirty.
+    def play(self, loads: Sequence[str]) -> None:
+        for number, load in itertools.product(range(self._plan.rounds), loads):
+            progress(f"round {number + 1} of {self._plan.rounds}: {load}")
+            for side in in_turn(self.sides, number):
+                self._take_turn(side, load)
+
+    def store_backlogs(self) -> None:
+        for side in self.sides:
+            check_room(self._scratch, self._replicas * self._plan.backlog_gib)
+            backlog.store(self._generator, side.broker, self._plan.backlog_gib)
+        readers = backlog.bring_into_cache(self._generator, [side.broker for side in self.sides])
+        for side, pulls in zip(self.sides, readers, strict=True):
+            side.pulls = pulls
+
+    def _take_turn(self, side: _Side, load: str) -> None:
         idle = [(other, other.broker.cpu_s()) for other in self.sides if other is not side]
         began, results = time.monotonic(), side.results
+        read_bytes = side.broker.bytes_read_from_disk()
         results.turns.setdefault(load, []).append(self._run(side, load, self._plan.turn_s))
+        if load == PULLS.name:
+            results.pulled_from_disk_bytes += side.broker.bytes_read_from_disk() - read_bytes
         results.peak_memory_bytes = max(results.peak_memory_bytes, side.broker.anonymous_bytes())
         results.turns_short_of_replicas += side.count_in_sync() < self._replicas
         for other, cpu_s in idle:
             other.results.idle_cores.append((other.broker.cpu_s() - cpu_s) / (time.monotonic() - began))
 
     def _run(self, side: _Side, load: str, seconds: float) -> Turn:
+        check_room(self._scratch)
+        if load == PULLS.name:
+            pulls = side.pulls or Pulls(side.broker, PULLS.messages)  # A warm-up reads what it sent.
+            return self._generator.run(side.broker, PULLS, pulls, lambda elapsed_s: elapsed_s >= seconds)
         if load == JAVA:
             return self._java.turn(side.broker, side.name_server, seconds)
         if load == DELIVERY:

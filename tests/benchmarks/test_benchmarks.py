@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.broker import QUEUES, call, create_topic
+from benchmarks import ceilings
+from benchmarks.broker import QUEUES, Broker, call, create_topic
 from benchmarks.comparison import DELIVERY, JAVA, LOADS
 from benchmarks.errors import BenchmarkError
 from benchmarks.failover import longest_gap
-from benchmarks.load import SHAPES
+from benchmarks.load import BATCHES, PULLS, SHAPES, SINGLE, LoadGenerator, Pulls, Sends
 from benchmarks.messages import FIRST_NUMBER, Receipt, SendFrames, check_stored
+from benchmarks.production import CASES
 from kerolox.protocol.address import Address
 from kerolox.protocol.frames import FrameReader
 
@@ -25,8 +27,11 @@ ROOT = Path(__file__).parents[2]
             "footprint throughput failover",
             [*(s.title for s in SHAPES), LOADS[DELIVERY], "From start", "Killed master"],
         ),
+        ("production ceilings --case tls --case timers --load 4x16", ["Signed, over TLS", "Timers", "Sends"]),
+        pytest.param("production --replicas 3", [case.title for case in CASES], marks=pytest.mark.soak),
+        pytest.param("ceilings --replicas 3", [s.title for s in ceilings.LOADS], marks=pytest.mark.soak),
         pytest.param("throughput --load java", [LOADS[JAVA]], marks=pytest.mark.soak),
-        pytest.param("queues polls bodies", ["Sends a second", "4 MiB"], marks=pytest.mark.soak),
+        pytest.param("queues polls", ["With 2,000 queues", "500 polls"], marks=pytest.mark.soak),
         pytest.param("client", ["Send from", "Consume with", "Blocking"], marks=pytest.mark.soak),
         pytest.param("timers", ["Lateness on 1", "Anonymous memory"], marks=pytest.mark.soak),
         pytest.param("planned", ["Switchover", "Frozen node"], marks=pytest.mark.soak),
@@ -41,7 +46,7 @@ def test_a_tiny_run_prints_its_tables_and_leaves_no_data(tmp_path, asked, rows):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for row in rows:
-        assert f"\n| {row}" in done.stdout
+        assert f"\n| {row}" in done.stdout or f"\n{row}" in done.stdout
     assert list(tmp_path.iterdir()) == []
 
 
@@ -55,6 +60,19 @@ def test_a_receipt_fails_the_check_unless_its_own_message_is_there(kerolox_broke
     for wrong in (receipt._replace(number=FIRST_NUMBER + QUEUES), receipt._replace(queue_offset=1)):
         with pytest.raises(BenchmarkError, match="acknowledged send"):
             check_stored(master, [wrong])
+
+
+def test_pulls_go_on_across_turns_and_fail_the_check_if_their_bodies_are_short(kerolox_broker):
+    broker, generator = Broker("Kerolox", Address.parse(kerolox_broker.client), []), LoadGenerator()
+    messages = BATCHES.messages._replace(topics=("pulled",))
+    create_topic(broker.master, "pulled")
+    assert generator.run_requests(broker, BATCHES, Sends(broker, messages), QUEUES).messages == QUEUES * 32
+    pulls = Pulls(broker, messages)
+    assert [generator.run_requests(broker, SINGLE, pulls, n).messages for n in (3, 10)] == [96, 320]
+    (following,) = FrameReader().feed(pulls.frames(generator.take_numbers(1)))
+    assert following.fields["queueId"] == str(13 % QUEUES)
+    with pytest.raises(BenchmarkError, match="did not hold"):
+        generator.run_requests(broker, PULLS, Pulls(broker, messages._replace(body_bytes=2048)), 1)
 
 
 def test_a_pause_counts_whole_if_it_overlaps_the_span_and_otherwise_not_at_all():
