@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from benchmarks.errors import BenchmarkError
 from benchmarks.report import MIB, progress, say, spread, table, verdict
 from kerolox.protocol.address import Address
-from kerolox.protocol.record import BLANK_BYTES, CHECKSUM_BYTES, encode_blank, encode_record
+from kerolox.protocol.record import encode_record
+from kerolox.protocol.record_layout import BLANK_BYTES, CHECKSUM_BYTES, encode_blank
 
 TARGET_MB_PER_S = 50
 SEGMENT_BYTES = 256 * MIB

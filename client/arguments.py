@@ -12,7 +12,7 @@ from kerolox.protocol.address import Address
 from kerolox.protocol.hashing import java_hash
 from kerolox.protocol.limits import MAX_BODY_BYTES, MAX_PROPERTIES_BYTES, group_name_fault, topic_name_fault
 from kerolox.protocol.properties import CHECKSUM, KEYS, TAGS, UNIQUE_KEY
-from kerolox.protocol.record import CHECKSUM_BYTES
+from kerolox.protocol.record_layout import CHECKSUM_BYTES
 
 Start = Literal["earliest", "latest"] | datetime
 

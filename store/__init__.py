@@ -12,10 +12,10 @@ from kerolox.store.settings import StoreSettings
 if TYPE_CHECKING:
     from kerolox.store.log.chunks import Chunk
     from kerolox.store.log.recovery import RecoveryReport
+    from kerolox.store.log.tables import STATE_TOPIC, Change, Clear, Delete, DropQueues, Put, State
     from kerolox.store.log.writer import Writer
     from kerolox.store.store import Store
     from kerolox.store.views.reader import Pulled
-    from kerolox.store.views.tables import STATE_TOPIC, Change, Clear, Delete, DropQueues, Put, State
 
 __all__ = [
     "STATE_TOPIC",
@@ -44,5 +44,5 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        homes = (import_module(f"{__name__}.{home}") for home in ("views.tables", "log.chunks", "store"))
+        homes = (import_module(f"{__name__}.{home}") for home in ("log.tables", "log.chunks", "store"))
         return next(getattr(home, name) for home in homes if hasattr(home, name))

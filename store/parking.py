@@ -11,12 +11,9 @@ from collections import deque
 from kerolox.protocol.light_queues import MULTI_DISPATCH
 from kerolox.protocol.limits import MAX_PROPERTIES_BYTES
 from kerolox.protocol.properties import encode_properties
-from kerolox.protocol.record import BLANK_BYTES, CHECKSUM_BYTES, MIN_RECORD_BYTES
+from kerolox.protocol.record_layout import BLANK_BYTES, CHECKSUM_BYTES, MIN_RECORD_BYTES
 from kerolox.store.errors import RecordTooLarge, StoreError
-from kerolox.store.log.writer import Writer
-from kerolox.store.views.dispatch import Dispatcher
-from kerolox.store.views.parked_reader import ParkedReader
-from kerolox.store.views.parked_records import (
+from kerolox.store.log.parked_records import (
     COPIES_QUEUE,
     FIRST_QUEUE,
     NOTES_QUEUE,
@@ -29,6 +26,9 @@ from kerolox.store.views.parked_records import (
     as_note,
     as_parked,
 )
+from kerolox.store.log.writer import Writer
+from kerolox.store.views.dispatch import Dispatcher
+from kerolox.store.views.parked_reader import ParkedReader
 from kerolox.store.views.parked_table import Row, topic_code
 
 GROWTH_BYTES = 512  # Later copies have other marks, topics and hosts, and must still fit.

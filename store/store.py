@@ -20,19 +20,19 @@ from kerolox.store.host import Host
 from kerolox.store.log.chunks import Chunk
 from kerolox.store.log.marks import Marks
 from kerolox.store.log.origin import Origin, write_origin
+from kerolox.store.log.parked_records import Outcome, Parked
 from kerolox.store.log.recovery import RecoveryReport, recover
 from kerolox.store.log.repair import Fetch, Unconfirmed
 from kerolox.store.log.segments import Segments, file_name
+from kerolox.store.log.tables import State
 from kerolox.store.log.writer import Writer
 from kerolox.store.parking import Parking
 from kerolox.store.settings import StoreSettings
 from kerolox.store.upkeep.retention import retain
 from kerolox.store.views.checkpoint import checkpoint_file
 from kerolox.store.views.parked_reader import ParkedReader
-from kerolox.store.views.parked_records import Outcome, Parked
 from kerolox.store.views.parked_table import ParkedTable
 from kerolox.store.views.reader import Pulled
-from kerolox.store.views.tables import State
 from kerolox.store.workers import Workers
 
 logger = logging.getLogger("kerolox.store")
@@ -156,8 +156,14 @@ class Store:
             raise StoreError(
                 f"cannot write at {self.log_end:,} before reput, at {self.dispatched:,}, is there"
             )
-        writer = self._writer = Writer(parts.log, parts.dispatcher, store_host, self._host.wall_ms)
         settings, dispatcher = self.settings, parts.dispatcher
+        next_offsets: dict[str, dict[int, int]] = {}
+        for queue in dispatcher.queues:
+            next_offsets.setdefault(queue.key[0], {})[queue.key[1]] = queue.max
+        state = State(dispatcher.state.copy_tables())
+        writer = self._writer = Writer(
+            parts.log, next_offsets, state, dispatcher.last_store_ms, store_host, self._host.wall_ms
+        )
         self.parking = Parking(writer, dispatcher, parts.parked_reader, settings.segment_size_bytes)
         retention = retain(writer, self.parking, dispatcher, parts.log.space, settings, self._host.wall_ms)
         parts.tasks.start("retention", retention)

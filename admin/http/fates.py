@@ -20,7 +20,7 @@ from kerolox.protocol.address import Address
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, TRACE_TOPIC, group_name_fault
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.record import decode_records
-from kerolox.store.views.parked_records import Parked
+from kerolox.store.log.parked_records import Parked
 
 MAX_TRACE_RECORDS = 1000
 MAX_TRACE_S = 5.0

@@ -23,7 +23,7 @@ from kerolox.node.node import Node
 from kerolox.node.operations.requests import MAX_LIMIT, ListGroups, ListTopics
 from kerolox.node.operations.results import GroupSummary, Hazard, TopicSummary
 from kerolox.protocol.errors import KeroloxError
-from kerolox.store.views.parked_records import Kind
+from kerolox.store.log.parked_records import Kind
 
 MASTER_TIMEOUT_S = 3.0
 MAX_ROWS = 10_000  # Of topics, and of groups. Past it `kerolox_master_figures_complete` is 0.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kerolox.node.broker.errors import Refusal, quoted
 from kerolox.protocol.codes import ResponseCode
 from kerolox.protocol.limits import DELAY_LEVELS_S
-from kerolox.store.views.parked_records import Kind
+from kerolox.store.log.parked_records import Kind
 
 DELAY = "DELAY"
 TIMER_DUE = "TIMER_OUT_MS"

@@ -10,7 +10,7 @@ from kerolox.node.broker.errors import Refusal, quoted
 from kerolox.node.broker.scheduler import Depot
 from kerolox.protocol.codes import ResponseCode
 from kerolox.protocol.limits import REGION
-from kerolox.store.views.parked_records import Kind, Outcome
+from kerolox.store.log.parked_records import Kind, Outcome
 
 
 class Handle(NamedTuple):

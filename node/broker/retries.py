@@ -15,7 +15,7 @@ from kerolox.protocol.limits import DEAD_LETTER_PREFIX, DELAY_LEVELS_S, RETRY_PR
 from kerolox.protocol.properties import UNIQUE_KEY
 from kerolox.protocol.record import Record, decode_records
 from kerolox.store import STATE_TOPIC
-from kerolox.store.views.parked_records import PARKED_TOPIC, Kind, Message
+from kerolox.store.log.parked_records import PARKED_TOPIC, Kind, Message
 
 RETRY_TOPIC = "RETRY_TOPIC"
 ORIGIN_ID = "ORIGIN_MESSAGE_ID"

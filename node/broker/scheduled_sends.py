@@ -16,7 +16,7 @@ from kerolox.node.broker.timers import Alarm
 from kerolox.node.broker.transactions import Transactions
 from kerolox.protocol.codes import TRANSACTION_MASK, TRANSACTION_PREPARED, RequestCode, ResponseCode
 from kerolox.protocol.limits import RETRY_PREFIX
-from kerolox.store.views.parked_records import Kind, Message
+from kerolox.store.log.parked_records import Kind, Message
 
 
 class Plan(NamedTuple):

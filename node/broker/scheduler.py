@@ -11,8 +11,8 @@ from kerolox.protocol.codes import ResponseCode
 from kerolox.replication.ha.master import Master
 from kerolox.store import DiskFull, RecordTooLarge, Writer
 from kerolox.store.host import Host
+from kerolox.store.log.parked_records import REAL_QUEUE, REAL_TOPIC, Kind, Message, Outcome, Parked
 from kerolox.store.parking import Parking
-from kerolox.store.views.parked_records import REAL_QUEUE, REAL_TOPIC, Kind, Message, Outcome, Parked
 
 MAX_PARKED = 20_000_000  # About 800 MB of memory.
 HAND_OVER_PAUSE_S = 1.5

@@ -27,12 +27,13 @@ from kerolox.protocol.properties import (
     encode_properties,
     without_property,
 )
-from kerolox.protocol.record import BLANK_BYTES, CHECKSUM_BYTES, record_size
+from kerolox.protocol.record import record_size
+from kerolox.protocol.record_layout import BLANK_BYTES, CHECKSUM_BYTES
 from kerolox.replication.ha.master import Master
 from kerolox.store import DiskFull, RecordTooLarge, Writer
 from kerolox.store.host import Host
-from kerolox.store.views.light_queues import LIGHT_MARK
-from kerolox.store.views.parked_records import PARKED, SOURCE, Message
+from kerolox.store.log.light_queues import LIGHT_MARK
+from kerolox.store.log.parked_records import PARKED, SOURCE, Message
 
 MAX_BATCH_MESSAGES = 8192  # The response lists their ids in its header, which has a limit too.
 

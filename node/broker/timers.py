@@ -14,8 +14,8 @@ from kerolox.node.broker.errors import Refusal
 from kerolox.node.broker.scheduler import Depot
 from kerolox.protocol.codes import ResponseCode
 from kerolox.store import DamagedLog, StoreError
+from kerolox.store.log.parked_records import Kind, Parked
 from kerolox.store.views.parked_reader import MAX_BATCH_BYTES, MAX_BATCH_ROWS
-from kerolox.store.views.parked_records import Kind, Parked
 from kerolox.store.views.parked_table import Row
 
 log = logging.getLogger("kerolox.node")

@@ -16,7 +16,7 @@ from kerolox.protocol.limits import (
     topic_name_fault,
 )
 from kerolox.store import STATE_TOPIC, Change, Clear, Delete, DropQueues, Put, State
-from kerolox.store.views.parked_records import PARKED_TOPIC
+from kerolox.store.log.parked_records import PARKED_TOPIC
 
 VERSIONS = "versions"
 MAX_TOPICS = 100_000

@@ -20,7 +20,7 @@ from kerolox.protocol.frames import ONE_WAY, Command
 from kerolox.protocol.limits import group_name_fault
 from kerolox.protocol.properties import encode_properties
 from kerolox.protocol.record import encode_record
-from kerolox.store.views.parked_records import Kind, Message, Outcome, Parked
+from kerolox.store.log.parked_records import Kind, Message, Outcome, Parked
 
 log = logging.getLogger("kerolox.node")
 

@@ -12,7 +12,7 @@ from kerolox.node.operations.context import Context
 from kerolox.node.operations.paging import Pace
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from kerolox.protocol.record import Record, decode_records
-from kerolox.store.views.parked_records import SOURCE, Outcome, Parked
+from kerolox.store.log.parked_records import SOURCE, Outcome, Parked
 
 MAX_COPIES = 64  # Of one unique key in one topic. Only the newest copy of each message matters.
 MAX_COPIES_BYTES = 8 * 2**20

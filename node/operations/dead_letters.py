@@ -18,7 +18,7 @@ from kerolox.node.operations.queues import Stored
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from kerolox.protocol.record import decode_records
 from kerolox.store import Change, Delete, Put
-from kerolox.store.views.parked_records import Message
+from kerolox.store.log.parked_records import Message
 
 BLOCK_LETTERS = 1024
 MAX_ORDER_LETTERS = 256  # They are staged in one turn of the loop.

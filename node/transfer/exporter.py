@@ -31,15 +31,15 @@ from kerolox.store.components import Progress
 from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
 from kerolox.store.disk import Disk
 from kerolox.store.log.chunks import VOID, body_of, heads, is_stand_in
+from kerolox.store.log.parked_records import MARK_PREFIX, PARKED_TOPIC, Kind, Message, Parked, is_marked
+from kerolox.store.log.tables import decode_operations
 from kerolox.store.tools.entries import Entries
 from kerolox.store.tools.folders import building
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped, open_stopped
 from kerolox.store.tools.walk import Ending, intact_chunks, place
 from kerolox.store.views.index_files import IndexFiles
-from kerolox.store.views.parked_records import MARK_PREFIX, PARKED_TOPIC, Kind, Message, Parked, is_marked
 from kerolox.store.views.parked_table import ParkedTable
 from kerolox.store.views.queue_files import ENTRY, QueueFiles, QueueKey, Run
-from kerolox.store.views.tables import decode_operations
 
 _OURS = (STATE_TOPIC.encode(), PARKED_TOPIC.encode())
 _LONG_NAME = re.compile(r"[A-Za-z0-9%|_+-]{1,255}")
@@ -103,7 +103,7 @@ class _Exporter:
                 data[at : at + size] = renumbered(chunk.data[at : at + size], VOID)
             else:
                 self._records += 1
-                self._stand_ins += is_stand_in(chunk.data[at : at + 40])
+                self._stand_ins += is_stand_in(chunk.data, at)
         self._log.copy(chunk._replace(data=bytes(data)))
         self._derive(chunk)
 

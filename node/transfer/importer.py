@@ -19,9 +19,10 @@ from kerolox.node.transfer.rocketmq_files import ConfigTable
 from kerolox.node.transfer.rocketmq_tables import Tables, is_system_topic, offsets_of
 from kerolox.node.transfer.survey import Life, Loss, Survey
 from kerolox.protocol.light_queues import LIGHT_PREFIX
+from kerolox.protocol.record_layout import MAX_RECORD_BYTES
 from kerolox.store import Chunk, DamagedLog, StoreError, StoreSettings
 from kerolox.store.components import Progress
-from kerolox.store.log.chunks import MAX_RECORD_BYTES, head_at
+from kerolox.store.log.chunks import head_at
 from kerolox.store.log.segments import read_or_nothing
 from kerolox.store.tools.folders import building
 from kerolox.store.tools.inspect import queue_ranges

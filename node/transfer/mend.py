@@ -8,7 +8,7 @@ from kerolox.node.transfer.revise import revise
 from kerolox.node.transfer.survey import Loss, Survey
 from kerolox.protocol.address import Address
 from kerolox.protocol.light_queues import LIGHT_PREFIX
-from kerolox.protocol.record import BLANK_BYTES, encode_blank
+from kerolox.protocol.record_layout import BLANK_BYTES, encode_blank
 from kerolox.store import STATE_TOPIC, Put, StoreError
 from kerolox.store.components import Progress
 from kerolox.store.directory import identify
@@ -17,8 +17,8 @@ from kerolox.store.log.chunks import VOID
 from kerolox.store.log.marks import Marks, MarksFile
 from kerolox.store.log.origin import MAX_ADDRESSES, ORIGIN, ORIGIN_KEY, Origin, write_origin
 from kerolox.store.log.segments import SCAN_BYTES
+from kerolox.store.log.tables import NextOffset, Operation
 from kerolox.store.views.queue_files import QueueKey
-from kerolox.store.views.tables import NextOffset, Operation
 
 _Plan = dict[tuple[int, int, int], list[Loss]]  # By the offset, size and store time of a piece of a gap.
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from kerolox.node.transfer.records import NO_HOST
 from kerolox.protocol.limits import MAX_BODY_BYTES
 from kerolox.protocol.properties import encode_properties
-from kerolox.protocol.record import BLANK_BYTES, encode_blank, encode_record, record_size
+from kerolox.protocol.record import encode_record, record_size
+from kerolox.protocol.record_layout import BLANK_BYTES, encode_blank
 from kerolox.store import STATE_TOPIC, Chunk, StoreError
 from kerolox.store.directory import LOG_FOLDER
 from kerolox.store.disk import Disk
+from kerolox.store.log.parked_records import Message
 from kerolox.store.log.segments import Segments
-from kerolox.store.views.parked_records import Message
-from kerolox.store.views.tables import Operation, encode_operations
+from kerolox.store.log.tables import Operation, encode_operations
 
 SYNC_BYTES = 64 * 2**20  # The disk writes each such stretch while the next is being checked.
 

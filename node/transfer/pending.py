@@ -24,9 +24,9 @@ from kerolox.protocol.limits import DELAY_LEVELS_S, RETRY_PREFIX
 from kerolox.protocol.record import Record, decode_records
 from kerolox.store import RecordTooLarge, Store
 from kerolox.store.components import Progress
+from kerolox.store.log.parked_records import REAL_QUEUE, REAL_TOPIC, Kind, Message
 from kerolox.store.log.segments import SCAN_BYTES, read_or_nothing
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped
-from kerolox.store.views.parked_records import REAL_QUEUE, REAL_TOPIC, Kind, Message
 from kerolox.store.views.queue_files import ENTRY
 
 MAX_SCHEDULE_QUEUES = 1024  # One for each level, and a broker may define more than the usual 18.

@@ -6,12 +6,13 @@ from kerolox.node.transfer.new_log import NewLog
 from kerolox.node.transfer.records import out_of_light_queues, renumbered, with_body
 from kerolox.node.transfer.survey import Survey
 from kerolox.protocol.light_queues import LIGHT_PREFIX
+from kerolox.protocol.record_layout import MAX_RECORD_BYTES
 from kerolox.store import STATE_TOPIC, Chunk
 from kerolox.store.components import Progress
-from kerolox.store.log.chunks import MAX_RECORD_BYTES, VOID, body_of, heads
+from kerolox.store.log.chunks import VOID, body_of, heads
+from kerolox.store.log.light_queues import light_places
+from kerolox.store.log.tables import NextOffset, Operation, decode_operations, encode_operations
 from kerolox.store.tools.walk import walk
-from kerolox.store.views.light_queues import light_places
-from kerolox.store.views.tables import NextOffset, Operation, decode_operations, encode_operations
 
 _STATE_TOPIC = STATE_TOPIC.encode()
 

@@ -17,12 +17,12 @@ from kerolox.node.transfer.survey import Life, Loss, Survey
 from kerolox.store import STATE_TOPIC, Chunk, Delete, DropQueues, Put, State
 from kerolox.store.components import Progress
 from kerolox.store.log.origin import ORIGIN, ORIGIN_KEY, Origin
+from kerolox.store.log.parked_records import PARKED_TOPIC
+from kerolox.store.log.tables import NextOffset, Operation
 from kerolox.store.tools.folders import building
 from kerolox.store.tools.rebuild import derive
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped, open_stopped
 from kerolox.store.tools.walk import Gap, operations, walk, walk_store
-from kerolox.store.views.parked_records import PARKED_TOPIC
-from kerolox.store.views.tables import NextOffset, Operation
 
 
 @dataclass

@@ -19,12 +19,12 @@ from typing import NamedTuple
 from kerolox.node.transfer.records import NO_HOST
 from kerolox.protocol.codes import BORN_HOST_V6, STORE_HOST_V6
 from kerolox.protocol.light_queues import LIGHT_PREFIX
-from kerolox.protocol.record import MAGIC_V1
+from kerolox.protocol.record_layout import MAGIC_V1
 from kerolox.store import STATE_TOPIC, Chunk, StoreError
 from kerolox.store.log.chunks import VOID, head_at
+from kerolox.store.log.light_queues import LIGHT_MARK, light_places
 from kerolox.store.log.origin import MAX_ADDRESSES
 from kerolox.store.tools.walk import Gap
-from kerolox.store.views.light_queues import LIGHT_MARK, light_places
 from kerolox.store.views.queue_files import QueueKey
 
 MAX_FINDINGS = 2_000_000  # Of gaps, losses and rolled-back records together. Each takes about 100 bytes.

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kerolox.protocol.record import MAGIC_V1
+from kerolox.protocol.record_layout import MAGIC_V1
 from kerolox.store.directory import DISCARDED_FOLDER, INDEX_FOLDER, QUEUES_FOLDER
 from kerolox.store.disk import Disk
 from kerolox.store.log.marks import Marks, MarksFile

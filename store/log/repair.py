@@ -11,11 +11,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from functools import partial
 
-from kerolox.protocol.record import BLANK_BYTES, CHECKSUM_BYTES, MIN_RECORD_BYTES
+from kerolox.protocol.record_layout import BLANK_BYTES, CHECKSUM_BYTES, MIN_RECORD_BYTES, PLACE_BYTES
 from kerolox.store.disk import is_full
 from kerolox.store.errors import DamagedLog
 from kerolox.store.health import Health
-from kerolox.store.log.chunks import PLACE, Chunk, claimed_size, heads
+from kerolox.store.log.chunks import Chunk, claimed_size, heads
 from kerolox.store.log.commit_log import Log
 from kerolox.store.log.segments import SCAN_BYTES
 
@@ -103,7 +103,7 @@ class LogRepair:
         fetch = self._fetcher()
         if fetch is None:
             return
-        sizes = list(dict.fromkeys(min(size, limit - offset) for size in (wide_bytes, PLACE.size)))
+        sizes = list(dict.fromkeys(min(size, limit - offset) for size in (wide_bytes, PLACE_BYTES)))
         for size in sizes:
             for lent in [lent async for lent in fetch(offset, size)]:
                 data = lent[:size]

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from kerolox.protocol.record_layout import PLACE_BYTES
 from kerolox.store.disk import Disk, File
-from kerolox.store.log.chunks import PLACE, Chunk, claimed_size, intact_prefix
+from kerolox.store.log.chunks import Chunk, claimed_size, intact_prefix
 
 SCAN_BYTES = 2**20  # What one step of a walk through the log reads.
 MAX_GAP_BYTES = 32 * 2**10  # Spans this close are cheaper to read as one.
@@ -114,7 +115,7 @@ class Segments:
 
     def read_chunk(self, offset: int, max_bytes: int, limit: int) -> Chunk:
         """Intact records from `offset`, at least one, and none past `limit`. Empty at damage."""
-        data = self.read(offset, min(max(max_bytes, PLACE.size), limit - offset))
+        data = self.read(offset, min(max(max_bytes, PLACE_BYTES), limit - offset))
         size = claimed_size(data, offset)
         if len(data) < size <= limit - offset:
             data = self.read(offset, size)

@@ -7,28 +7,19 @@ So every refusal comes before anything is staged. Store times never go back.
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import accumulate, repeat
 
-from kerolox.protocol.batch import Item
+from kerolox.protocol.batch import Item, ItemCursor, decode_batch, encode_batch
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.limits import MAX_BODY_BYTES
 from kerolox.protocol.properties import encode_properties
-from kerolox.protocol.record import (
-    BLANK_BYTES,
-    encode_batch_records,
-    encode_blank,
-    encode_record,
-    record_size,
-)
+from kerolox.protocol.record import record_size
+from kerolox.protocol.record_layout import BLANK_BYTES, MAX_RECORD_BYTES, RecordBuilder, encode_blank
 from kerolox.store.errors import RecordTooLarge, StoreError
-from kerolox.store.log.chunks import MAX_RECORD_BYTES, TAGS_MARKER, Chunk, property_value
+from kerolox.store.log.chunks import Chunk
 from kerolox.store.log.commit_log import Log
-from kerolox.store.log.digest import Digest
-from kerolox.store.views.dispatch import Dispatcher
-from kerolox.store.views.light_queues import LIGHT_MARK, Numbering
-from kerolox.store.views.parked_records import MARK_PREFIX, Message
-from kerolox.store.views.queue_files import ENTRY
-from kerolox.store.views.tables import (
+from kerolox.store.log.light_queues import LIGHT_MARK, Numbering
+from kerolox.store.log.parked_records import Message
+from kerolox.store.log.tables import (
     STATE_TOPIC,
     Change,
     DropQueues,
@@ -47,27 +38,33 @@ _STATE_TOPIC = STATE_TOPIC.encode()
 
 class Writer:
     def __init__(
-        self, log: Log, dispatcher: Dispatcher, store_host: bytes, wall_ms: Callable[[], int]
+        self,
+        log: Log,
+        next_offsets: dict[str, dict[int, int]],
+        state: State,
+        last_store_ms: int,
+        store_host: bytes,
+        wall_ms: Callable[[], int],
     ) -> None:
+        """`next_offsets`, by topic and queue id, and `state` are those at the log's end, and become ours."""
         self._log = log
         self._space = log.space
         self._segments = log.segments
         self._store_host = store_host
         self._wall_ms = wall_ms
         self._loop = asyncio.get_running_loop()
-        self._store_ms = dispatcher.last_store_ms
-        self._next: dict[str, dict[int, int]] = {}  # By topic and queue id.
-        for queue in dispatcher.queues:
-            self._next.setdefault(queue.key[0], {})[queue.key[1]] = queue.max
+        self._store_ms = last_store_ms
+        self._next = next_offsets
         self._next_state_offset = self._next.pop(STATE_TOPIC, {}).get(0, 0)
-        self.light_queue_count = sum(topic.startswith(LIGHT_PREFIX) for topic in self._next)
-        self._staged: list[bytes] = []
-        self._digest: Digest | None = Digest()  # Of what is staged, unless any of that is unusual.
-        self._tag_hashes = dispatcher.tag_hashes
+        self.light_queue_count = len([topic for topic in self._next if topic.startswith(LIGHT_PREFIX)])
+        self._records = RecordBuilder(store_host)
+        self._item = ItemCursor()
+        self._chunks: list[Chunk] = []  # Staged, as are the records that follow them.
+        self._max_chunk_bytes = MAX_STAGED_BYTES
         self._write_is_due = False
         self._limit = -1  # A send that ends at or before this needs no further check.
-        self.state = State(dispatcher.state.copy_tables())
-        self.end = log.end
+        self.state = state
+        self.end = self._chunk_start = log.end
         self.closed = False
         self.on_written: Callable[[Chunk], None] = lambda chunk: None
         self.on_drop: Callable[[str], None] = lambda topic: None
@@ -77,6 +74,39 @@ class Writer:
 
     def has_light_queue(self, name: str) -> bool:
         return name.startswith(LIGHT_PREFIX) and name in self._next
+
+    def stage_items(
+        self,
+        topic: str,
+        queue_id: int,
+        sys_flag: int,
+        born_ms: int,
+        born_host: bytes,
+        reconsume_times: int,
+        batch: bytes,
+        use_reserve: bool,
+    ) -> tuple[list[int], int]:
+        """Return the log offsets and the first queue offset. The records share one segment and one time."""
+        counters = self._next.get(topic) or self._counters(topic)
+        first, name, item, numbering = counters.get(queue_id, 0), topic.encode(), self._item, None
+        if self._names_light_queues(batch):
+            numbering = Numbering(name, self.next_queue_offset)
+            batch = _stamped(batch, numbering)
+        self._records.begin(name, queue_id, sys_flag, born_ms, born_host, reconsume_times, 0)
+        size = largest = 0
+        item.open(batch)
+        while item.advance():
+            size += self._records.size_of(item)
+            largest = max(largest, self._records.size_of(item))
+        if self.end + size > self._limit:
+            _check_record_size(largest)
+            self._make_room(size, use_reserve)
+            self._records.begin(name, queue_id, sys_flag, born_ms, born_host, reconsume_times, 0)
+        offsets = self._add_records(batch, first)
+        counters[queue_id] = first + len(offsets)
+        if numbering:
+            self._count_light(numbering)
+        return offsets, first
 
     def stage(
         self,
@@ -92,35 +122,11 @@ class Writer:
         use_reserve: bool = False,
     ) -> tuple[int, int]:
         """Return the record's log offset and queue offset."""
-        counters = self._next.get(topic) or self._counters(topic)
-        queue_offset = counters.get(queue_id, 0)
-        name, store_host = topic.encode(), self._store_host
-        numbering = None
-        if properties.find(LIGHT_MARK) >= 0:
-            numbering = Numbering(name, self.next_queue_offset)
-            properties = numbering.stamp(properties)
-        size = record_size(born_host, store_host, name, body, properties)
-        if self.end + size > self._limit:
-            _check_record_size(size)
-            self._make_room(size, use_reserve=use_reserve)
-        log_offset = self.end
-        record = encode_record(
-            name, queue_id, queue_offset, log_offset, flag, sys_flag, born_ms, born_host,
-            self._store_ms, store_host, reconsume_times, body, properties,
-        )  # fmt: skip
-        self._staged.append(record)
-        self.end = log_offset + size
-        counters[queue_id] = queue_offset + 1
-        if numbering:
-            self._count_light(numbering)
-        elif properties.startswith(MARK_PREFIX):
-            self._digest = None
-        elif digest := self._digest:
-            entry = ENTRY.pack(log_offset, size, self._tag_hashes[property_value(properties, TAGS_MARKER)])
-            digest.runs.append(((topic, queue_id), queue_offset, entry))
-            digest.keyed.append((log_offset, self._store_ms, name, properties))
-            digest.properties_bytes += len(properties)
-        return log_offset, queue_offset
+        batch = encode_batch([(flag, body, properties)])
+        offsets, queue_offset = self.stage_items(
+            topic, queue_id, sys_flag, born_ms, born_host, reconsume_times, batch, use_reserve
+        )
+        return offsets[0], queue_offset
 
     def stage_message(self, message: Message, *, use_reserve: bool = False) -> tuple[int, int]:
         """As `stage`. It reads the clock anew, so that a timer's store time is never before its due time."""
@@ -138,36 +144,8 @@ class Writer:
         items: list[Item],
     ) -> tuple[list[int], int]:
         """Return the log offsets and the first queue offset. The records share one segment and one time."""
-        counters = self._counters(topic)
-        first = counters.get(queue_id, 0)
-        name, store_host = topic.encode(), self._store_host
-        numbering = None
-        each_properties = [item[2] for item in items]
-        if LIGHT_MARK in (all_properties := b"".join(each_properties)):
-            numbering = Numbering(name, self.next_queue_offset)
-            items = [(flag, body, numbering.stamp(properties)) for flag, body, properties in items]
-        overhead = record_size(born_host, store_host, name, b"", b"")
-        sizes = [overhead + len(body) + len(properties) for _, body, properties in items]
-        if self.end + (size := sum(sizes)) > self._limit:
-            _check_record_size(max(sizes, default=0))
-            self._make_room(size, use_reserve=False)
-        self._staged += encode_batch_records(
-            name, queue_id, first, self.end, sys_flag, born_ms, born_host,
-            self._store_ms, store_host, reconsume_times, items,
-        )  # fmt: skip
-        *offsets, self.end = accumulate(sizes, initial=self.end)
-        counters[queue_id] = first + len(items)
-        if numbering:
-            self._count_light(numbering)
-        elif MARK_PREFIX in all_properties:
-            self._digest = None
-        elif items and (digest := self._digest):
-            tags = map(property_value, each_properties, repeat(TAGS_MARKER))
-            entries = map(ENTRY.pack, offsets, sizes, map(self._tag_hashes.__getitem__, tags))
-            digest.runs.append(((topic, queue_id), first, b"".join(entries)))
-            digest.keyed += zip(offsets, repeat(self._store_ms), repeat(name), each_properties)
-            digest.properties_bytes += len(all_properties)
-        return offsets, first
+        batch = encode_batch(items)
+        return self.stage_items(topic, queue_id, sys_flag, born_ms, born_host, reconsume_times, batch, False)
 
     def stage_changes(self, changes: Sequence[Change]) -> None:
         """Changes that fit one record take effect together. They may use the disk's reserve."""
@@ -203,8 +181,31 @@ class Writer:
             self._write_when_due()
             self.closed = True
 
+    def _names_light_queues(self, batch: bytes) -> bool:
+        item = self._item
+        item.open(batch)
+        while item.advance():
+            if item.data.find(LIGHT_MARK, item.properties_start, item.end) >= 0:
+                return True
+        return False
+
+    def _add_records(self, batch: bytes, queue_offset: int) -> list[int]:
+        item, offsets = self._item, []
+        item.open(batch)
+        while item.advance():
+            if self._records.output.size >= self._max_chunk_bytes:
+                self._close_chunk()
+            offsets.append(self.end)
+            self._records.add(item, queue_offset + item.count - 1, self.end, self._store_ms)
+            self.end += self._records.size_of(item)
+        item.open(b"")
+        return offsets
+
+    def _close_chunk(self) -> None:
+        self._chunks.append(Chunk(self._chunk_start, self._records.output.take(), self.end))
+        self._chunk_start = self.end
+
     def _count_light(self, numbering: Numbering) -> None:
-        self._digest = None
         for name, next_offset in numbering.taken.items():
             self.light_queue_count += name not in self._next
             self._next[name] = {0: next_offset}
@@ -226,15 +227,10 @@ class Writer:
         self._check_writable()
         self._space.take(self.end, end + BLANK_BYTES, use_reserve=True)  # For all of them, or none.
         for body in bodies:
-            self._make_room(overhead + len(body), use_reserve=True)
-            record = encode_record(
-                _STATE_TOPIC, 0, self._next_state_offset, self.end, 0, 0, self._store_ms, host,
-                self._store_ms, host, 0, body, b"",
-            )  # fmt: skip
-            self._staged.append(record)
-            self._digest = None
+            self._make_room(overhead + len(body), True)
+            self._records.begin(_STATE_TOPIC, 0, 0, self._store_ms, host, 0, 0)
+            self._add_records(encode_batch([(0, body, b"")]), self._next_state_offset)
             self._next_state_offset += 1
-            self.end += len(record)
         return bodies
 
     def _place(self, end: int, size: int) -> int:
@@ -247,7 +243,7 @@ class Writer:
         if self.closed:
             raise StoreError("this node has stopped writing as master. Nothing was stored.")
 
-    def _make_room(self, size: int, *, use_reserve: bool) -> None:
+    def _make_room(self, size: int, use_reserve: bool) -> None:
         """The slow path, which the first record of every turn takes."""
         self._check_writable()
         if size + BLANK_BYTES > self._segments.size_bytes:
@@ -258,8 +254,7 @@ class Writer:
         start = self._place(self.end, size)
         self._space.take(self.end, start + size + BLANK_BYTES, use_reserve=use_reserve)
         if start != self.end:
-            self._staged.append(encode_blank(start - self.end))
-            self._digest = None
+            self._records.output.add(encode_blank(start - self.end))
             self.end = start
             self._write()
         elif self.end - self._log.end >= MAX_STAGED_BYTES:
@@ -278,30 +273,19 @@ class Writer:
             self._write()
 
     def _write(self) -> None:
-        if not self._staged:
-            return
-        staged, digest, self._staged, self._digest = self._staged, self._digest, [], Digest()
-        self._log.check_writable()
-        runs = [staged] if self.end - self._log.end <= MAX_STAGED_BYTES else _split(staged)
-        for run in runs:
-            data = b"".join(run)
-            chunk = Chunk(self._log.end, data, self.end if run is runs[-1] else self._log.end + len(data))
-            self._log.append(chunk, digest if len(runs) == 1 else None)
+        if self._records.output.size:
+            self._close_chunk()
+        chunks, self._chunks = self._chunks, []
+        for chunk in chunks:
+            self._log.check_writable()
+            self._log.append(chunk)
             self.on_written(chunk)
+
+
+def _stamped(batch: bytes, numbering: Numbering) -> bytes:
+    return encode_batch([(flag, body, numbering.stamp(rest)) for flag, body, rest in decode_batch(batch)])
 
 
 def _check_record_size(size: int) -> None:
     if size > MAX_RECORD_BYTES:
         raise RecordTooLarge(f"a record of {size:,} bytes is over {MAX_RECORD_BYTES:,}. Nothing was stored.")
-
-
-def _split(records: list[bytes]) -> list[list[bytes]]:
-    runs: list[list[bytes]] = []
-    room = 0
-    for record in records:
-        if room <= 0:
-            runs.append([])
-            room = MAX_STAGED_BYTES
-        runs[-1].append(record)
-        room -= len(record)
-    return runs

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from kerolox.store.log.chunks import TAGS_MARKER, Chunk, heads, property_value
+from kerolox.store.log.light_queues import LIGHT_MARK, light_places
 from kerolox.store.views.index_files import Keyed
-from kerolox.store.views.light_queues import LIGHT_MARK, light_places
 from kerolox.store.views.queue_files import ENTRY, QueueKey, Run
 from kerolox.store.views.queues import TagHashes
 

@@ -15,10 +15,11 @@ from kerolox.protocol.compression import expand_body
 from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.hashing import key_hash
 from kerolox.protocol.light_queues import LIGHT_PREFIX
-from kerolox.protocol.record import BLANK_BYTES, Damaged, Record, decode_record, encode_blank
+from kerolox.protocol.record import Damaged, Record, decode_record
+from kerolox.protocol.record_layout import BLANK_BYTES, PLACE_BYTES, encode_blank
 from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
 from kerolox.store.errors import StoreError
-from kerolox.store.log.chunks import PLACE, VOID, claimed_size, is_stand_in
+from kerolox.store.log.chunks import VOID, claimed_size, is_stand_in
 from kerolox.store.log.segments import file_name, numbered_files, read_or_nothing
 from kerolox.store.tools.stopped import Stopped, peek
 from kerolox.store.tools.walk import walk
@@ -76,7 +77,7 @@ def record_row(store: Stopped, offset: int) -> Row:
     segments = store.segments
     position = offset % segments.size_bytes
     row: Row = {"log_offset": offset, "file": str(segments.path_of(offset)), "position": position}
-    head = segments.read(offset, PLACE.size) if offset >= 0 else b""
+    head = segments.read(offset, PLACE_BYTES) if offset >= 0 else b""
     if not (size := claimed_size(head, offset)):
         if head.startswith(encode_blank(segments.size_bytes - position)):
             return row | {"fault": "a blank closes the segment here"}

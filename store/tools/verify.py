@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kerolox.protocol.record import Damaged, decode_record
+from kerolox.protocol.record_layout import PLACE_BYTES
 from kerolox.store.components import Progress
-from kerolox.store.log.chunks import PLACE, claimed_size
+from kerolox.store.log.chunks import claimed_size
 from kerolox.store.log.segments import SCAN_BYTES, size_of
 from kerolox.store.small_file import SmallFile
 from kerolox.store.tools.entries import Entries
@@ -73,7 +74,7 @@ class Verifier:
 
     def _describe(self, gap: Gap) -> str:
         segments = self._store.segments
-        head = segments.read(gap.offset, PLACE.size)
+        head = segments.read(gap.offset, PLACE_BYTES)
         if len(head) < 8:
             cause = "the file is missing, unreadable or too short"
         elif size := claimed_size(head, gap.offset):

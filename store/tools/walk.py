@@ -5,13 +5,12 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kerolox.protocol.record import MAGIC_V1
+from kerolox.protocol.record_layout import MAGIC_V1, PLACE_BYTES
 from kerolox.store.components import Progress
 from kerolox.store.errors import DamagedLog
-from kerolox.store.log.chunks import PLACE, Chunk, body_of, heads
+from kerolox.store.log.chunks import Chunk, body_of, heads
 from kerolox.store.log.segments import SCAN_BYTES, Segments
-from kerolox.store.tools.stopped import NO_LIMIT, Stopped
-from kerolox.store.views.tables import (
+from kerolox.store.log.tables import (
     STATE_TOPIC,
     DropQueues,
     NextOffset,
@@ -19,6 +18,7 @@ from kerolox.store.views.tables import (
     State,
     decode_operations,
 )
+from kerolox.store.tools.stopped import NO_LIMIT, Stopped
 
 _MAGIC = MAGIC_V1.to_bytes(4)[:3]  # What both versions share.
 _STATE_TOPIC = STATE_TOPIC.encode()
@@ -126,7 +126,7 @@ def _next_record(segments: Segments, first: int) -> int:
             data = segments.read(offset, SCAN_BYTES)
             found = 3
             while (found := data.find(_MAGIC, found + 1)) >= 0:
-                if segments.read_chunk(offset + found - 4, PLACE.size, NO_LIMIT).data:
+                if segments.read_chunk(offset + found - 4, PLACE_BYTES, NO_LIMIT).data:
                     return offset + found - 4
             offset += (
                 len(data) - 7 if len(data) == SCAN_BYTES else len(data) or _PAGE_BYTES - offset % _PAGE_BYTES

@@ -8,14 +8,14 @@ from typing import Any
 from kerolox.store.errors import StoreError
 from kerolox.store.log.chunks import TAGS_MARKER, VOID, Chunk, body_of, head_at, heads, property_value
 from kerolox.store.log.digest import Digest
+from kerolox.store.log.light_queues import LIGHT_MARK, light_places
+from kerolox.store.log.parked_records import MARK_PREFIX, is_marked
+from kerolox.store.log.tables import STATE_TOPIC, DropQueues, NextOffset, State, Trim, decode_operations
 from kerolox.store.views.index import Index
 from kerolox.store.views.index_files import Keyed
-from kerolox.store.views.light_queues import LIGHT_MARK, light_places
-from kerolox.store.views.parked_records import MARK_PREFIX, is_marked
 from kerolox.store.views.parked_table import ParkedTable
 from kerolox.store.views.queue_files import ENTRY, QueueKey, Run
 from kerolox.store.views.queues import Queue, Queues, TagHashes
-from kerolox.store.views.tables import STATE_TOPIC, DropQueues, NextOffset, State, Trim, decode_operations
 
 _STATE_TOPIC = STATE_TOPIC.encode()
 _ENTRY_BYTES = ENTRY.size

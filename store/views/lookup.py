@@ -10,10 +10,9 @@ from struct import error as StructError
 from typing import NamedTuple
 
 from kerolox.protocol.hashing import key_hash
+from kerolox.protocol.record_layout import MAX_RECORD_BYTES, PLACE_BYTES
 from kerolox.store.errors import Expired, StoreError
 from kerolox.store.log.chunks import (
-    MAX_RECORD_BYTES,
-    PLACE,
     UNIQUE_KEY_MARKER,
     claimed_size,
     head_at,
@@ -170,7 +169,7 @@ class Lookup:
         log = self._log
         if log.closed or not max(log.start, log.hot_from) <= offset < self._dispatcher.offset:
             return b""
-        size = claimed_size(log.maps.read(offset, PLACE.size), offset)
+        size = claimed_size(log.maps.read(offset, PLACE_BYTES), offset)
         record = log.maps.read(offset, size) if size <= MAX_HOT_RECORD_BYTES else b""
         return record if is_intact(record, offset, log.segments.imported_end) else b""
 
@@ -179,7 +178,7 @@ class Lookup:
         if record := self._hot_record(offset):
             return record
         chunk = await self._log.read_chunk(offset, 0, self._dispatcher.offset)
-        data = chunk.data or (await self._repair.mend(offset, PLACE.size) or chunk).data
+        data = chunk.data or (await self._repair.mend(offset, PLACE_BYTES) or chunk).data
         return data[: claimed_size(data, offset)]
 
     async def _is_inside_a_record(self, offset: int) -> bool:
@@ -187,7 +186,7 @@ class Lookup:
         segments = self._log.segments
         for reach_bytes in (MAX_HOT_RECORD_BYTES, MAX_RECORD_BYTES):
             start = max(offset - reach_bytes, segments.start_of(offset))
-            before = await self._log.read(partial(segments.read, start, offset - start + PLACE.size - 1))
+            before = await self._log.read(partial(segments.read, start, offset - start + PLACE_BYTES - 1))
             if end := last_claimed_end(before, start):
                 return end > offset
         return False

@@ -4,13 +4,13 @@ from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
 from kerolox.protocol.record import Record, decode_record, decode_records
+from kerolox.protocol.record_layout import MAX_RECORD_BYTES
 from kerolox.store.errors import Expired, StoreError
-from kerolox.store.log.chunks import MAX_RECORD_BYTES
 from kerolox.store.log.commit_log import Log
+from kerolox.store.log.parked_records import PARKED_TOPIC, SOURCE, Outcome, Parked
 from kerolox.store.log.repair import LogRepair
 from kerolox.store.views.dispatch import Dispatcher
 from kerolox.store.views.lookup import Lookup
-from kerolox.store.views.parked_records import PARKED_TOPIC, SOURCE, Outcome, Parked
 from kerolox.store.views.parked_table import Row
 
 MAX_BATCH_ROWS = 256

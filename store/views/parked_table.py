@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerolox.store.log.chunks import property_value
-from kerolox.store.views.parked_records import PARKED, REAL_TOPIC, SOURCE, Kind, read_mark
+from kerolox.store.log.parked_records import PARKED, REAL_TOPIC, SOURCE, Kind, read_mark
 
 PAGE_TICKETS = 4096
 COLUMNS = 5

@@ -13,10 +13,11 @@ from struct import Struct
 from typing import NamedTuple
 
 from kerolox.protocol.limits import topic_name_fault
+from kerolox.protocol.record_layout import MAX_RECORD_BYTES
 from kerolox.store.disk import Disk
-from kerolox.store.log.chunks import MAX_RECORD_BYTES, is_intact
+from kerolox.store.log.chunks import is_intact
+from kerolox.store.log.light_queues import lies_at
 from kerolox.store.log.segments import Segments, file_name, numbered_files, read_or_nothing, size_of
-from kerolox.store.views.light_queues import lies_at
 
 ENTRY = Struct(">qiq")  # Log offset, record size, tag hash.
 BLANK_ENTRY = ENTRY.pack(0, 0x7FFFFFFF, 0)  # Stands before the first entry of a queue that starts late.

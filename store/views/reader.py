@@ -8,23 +8,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from kerolox.protocol.record import MIN_RECORD_BYTES
+from kerolox.protocol.record_layout import MAX_RECORD_BYTES, MIN_RECORD_BYTES
 from kerolox.store.errors import Expired, StoreError
 from kerolox.store.log.chunks import (
-    MAX_RECORD_BYTES,
     TAGS_MARKER,
     claimed_size,
-    continue_queue,
     head_at,
     is_intact,
     is_stand_in,
     property_value,
 )
 from kerolox.store.log.commit_log import Log
+from kerolox.store.log.light_queues import lies_at
 from kerolox.store.log.maps import MapCache
 from kerolox.store.log.repair import LogRepair
 from kerolox.store.views.dispatch import Dispatcher
-from kerolox.store.views.light_queues import lies_at
 from kerolox.store.views.queue_files import ENTRY, QueueFiles
 from kerolox.store.views.queues import Queue
 from kerolox.store.views.rebuild import Rebuilder
@@ -224,8 +222,6 @@ class Reader:
     ) -> Pulled:
         """Stop at a limit, or before an entry that does not lead to its record."""
         max_messages, room_bytes, tags, stand_ins = wanted
-        if everything := self._collect_all(queue, first, entries, wanted, source):
-            return everything
         skippable, tag_hashes = self._skippable(tags), self._dispatcher.tag_hashes
         log_start, log_end = self._log.start, self._dispatcher.offset
         imported_end = self._log.segments.imported_end
@@ -253,30 +249,6 @@ class Reader:
                     room_bytes -= size
             next_offset += 1
         return Pulled(b"".join(records), len(records), next_offset)
-
-    def _collect_all(
-        self, queue: Queue, first: int, entries: bytes, wanted: _Wanted, source: MapCache | _Fetched
-    ) -> Pulled | None:
-        """The usual pull, which skips nothing and meets no limit or damage, checks its records in bulk."""
-        max_messages, room_bytes, tags, _ = wanted
-        offsets, sizes, codes = zip(
-            *ENTRY.iter_unpack(entries[: max(max_messages, 1) * ENTRY.size]), strict=True
-        )
-        if min(sizes) < MIN_RECORD_BYTES or sum(sizes) > room_bytes:
-            return None
-        if (skippable := self._skippable(tags)) and any(map(skippable, set(codes))):
-            return None
-        if min(offsets) < self._log.start or max(offsets) >= self._dispatcher.offset:
-            return None
-        records = source.read_each(offsets, sizes)
-        if not continue_queue(records, offsets, queue.topic, queue.key[1], first):
-            return None
-        if tags is not None:
-            found = [property_value(head_at(record)[6], TAGS_MARKER) for record in records]
-            for tag, code in set(zip(found, codes, strict=True)):
-                if tag.decode(errors="replace") not in tags or self._dispatcher.tag_hashes[tag] != code:
-                    return None
-        return Pulled(b"".join(records), len(records), first + len(records))
 
 
 def _check_holds(queue: Queue, queue_offset: int) -> None:

@@ -10,15 +10,8 @@ from kerolox.protocol.batch import decode_batch, encode_batch
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import Command, FrameReader
 from kerolox.protocol.properties import decode_properties
-from kerolox.protocol.record import (
-    CHECKSUM_BYTES,
-    Record,
-    checksum_pair,
-    decode_record,
-    decode_records,
-    encode_blank,
-    encode_record,
-)
+from kerolox.protocol.record import Record, decode_record, decode_records, encode_record
+from kerolox.protocol.record_layout import CHECKSUM_BYTES, checksum_pair, encode_blank
 from kerolox.protocol.sql import SqlError, SqlFilter
 from kerolox.replication.controller.gossip import Gossip, Standing
 from kerolox.replication.controller.raft import messages as raft

@@ -4,7 +4,7 @@ A seed either lets one replica's log rot, or lets nodes lose their memory one at
 Doing both could take the two copies that the guarantee rests on.
 """
 
-from kerolox.protocol.record import BLANK_BYTES, MAGIC_BLANK
+from kerolox.protocol.record_layout import BLANK_BYTES, MAGIC_BLANK
 from kerolox.store.directory import INDEX_FOLDER, LOG_FOLDER, QUEUES_FOLDER
 from kerolox.store.log.segments import file_name
 from kerolox.store.views.parked_file import PARKED_FOLDER

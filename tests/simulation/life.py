@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kerolox.node.broker.errors import Refusal
-from kerolox.protocol.record import MAGIC_BLANK, decode_record
+from kerolox.protocol.record import decode_record
+from kerolox.protocol.record_layout import MAGIC_BLANK
 from kerolox.replication.controller.orders import ELECT, RECOVER, REMOVE, Order
 from kerolox.replication.controller.steps import StepRefused
 from kerolox.testing.checker import _Evidence, check

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from kerolox.protocol.hashing import java_hash, key_hash
 from kerolox.protocol.properties import decode_properties
-from kerolox.protocol.record import checksum_holds, encode_record
+from kerolox.protocol.record import encode_record
+from kerolox.protocol.record_layout import checksum_holds
 from kerolox.store import Store, StoreSettings
 from kerolox.store.host import Host
 from kerolox.store.log.chunks import TAGS_MARKER, head_at, index_keys, intact_prefix, property_value

@@ -8,9 +8,9 @@ import pytest
 
 from kerolox.protocol.properties import encode_properties
 from kerolox.store import DropQueues, StoreError
+from kerolox.store.log.parked_records import PARKED, REAL_TOPIC, SOURCE, Kind, Message, Outcome
 from kerolox.store.views import parked_table
 from kerolox.store.views.parked_file import Extent, ParkedFile, load_table
-from kerolox.store.views.parked_records import PARKED, REAL_TOPIC, SOURCE, Kind, Message, Outcome
 from kerolox.store.views.parked_table import ROW_BYTES, ParkedTable
 from tests.simulation.disk import SimulatedDisk
 from tests.store.helpers import HOST, copy_log, fill, lead, read_queue, settle, stage, tiny, until

@@ -14,7 +14,8 @@ from kerolox.admin.cli import main
 from kerolox.protocol.address import Address
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.properties import encode_properties
-from kerolox.protocol.record import MAGIC_V2, encode_blank, encode_record
+from kerolox.protocol.record import encode_record
+from kerolox.protocol.record_layout import MAGIC_V2, encode_blank
 from kerolox.store import Store
 from kerolox.store.host import Host
 from kerolox.store.tools.stopped import open_stopped

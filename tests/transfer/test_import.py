@@ -11,7 +11,7 @@ from kerolox.node.transfer.rocketmq_files import TIMER_CHECK
 from kerolox.protocol.address import Address
 from kerolox.protocol.record import decode_records
 from kerolox.store import DamagedLog, StoreError, StoreSettings
-from kerolox.store.views.parked_records import Kind
+from kerolox.store.log.parked_records import Kind
 from tests.admin.shell import wait_for
 from tests.store.helpers import copy_log, find, lead, read_queue, replicas, settle, stage
 from tests.transfer.stores import (

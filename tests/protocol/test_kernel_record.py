@@ -6,20 +6,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kerolox.protocol.address import Address
+from kerolox.protocol.batch import ItemCursor, encode_batch
 from kerolox.protocol.errors import ProtocolError
-from kerolox.protocol.properties import encode_properties
+from kerolox.protocol.properties import decode_properties, encode_properties
 from kerolox.protocol.record import (
     Damaged,
     Record,
     SegmentEnd,
-    checksum_holds,
-    checksum_pair,
     decode_record,
     decode_records,
-    encode_batch_records,
-    encode_blank,
     encode_record,
     record_size,
+)
+from kerolox.protocol.record_layout import (
+    RecordBuilder,
+    RecordCursor,
+    checksum_holds,
+    checksum_pair,
+    encode_blank,
+    revised,
+    without_checksum,
 )
 
 V4, V6 = Address("10.0.0.1", 10911).pack(), Address("2001:db8::1", 10911).pack()
@@ -165,4 +171,35 @@ def test_a_batch_is_encoded_as_its_records_would_be_one_by_one(content, items):
     for flag, body, properties in items:
         place = {"queue_offset": 7 + len(expected), "log_offset": 100 + sum(map(len, expected))}
         expected.append(encode_record(**shared, **place, flag=flag, body=body, properties=properties))
-    assert encode_batch_records(**shared, queue_offset=7, log_offset=100, items=items) == expected
+    builder, item = RecordBuilder(shared.pop("store_host")), ItemCursor()
+    store_ms = shared.pop("store_ms")
+    builder.begin(**shared, prepared_offset=0)
+    item.open(encode_batch(items))
+    while item.advance():
+        builder.add(item, 6 + item.count, 100 + builder.output.size, store_ms)
+    assert builder.output.take() == b"".join(expected)
+
+
+@given(
+    st.lists(st.sampled_from([b"TAGS", b"XTAGS", b"\x01", b"\x02", b"a", b"T"]), max_size=14).map(b"".join)
+)
+def test_a_property_is_found_as_it_would_be_decoded(properties):
+    cursor = RecordCursor(laid_out(body=b"\x02TAGS\x01body\x02", properties=properties))
+    assert cursor.move_to(0)
+    expected = decode_properties(properties).get("TAGS", "").encode()
+    assert cursor.find_property(b"TAGS\x01") == bool(expected)
+    assert cursor.data.cut(cursor.value_start, cursor.value_end) == expected
+
+
+def test_a_revised_record_keeps_its_kind_of_checksum():
+    ours = encode_record(b"T", 3, 7, 4096, -1, 0, 1000, V4, 2000, V4, 2, b"hello", b"")
+    assert without_checksum(ours) == laid_out()
+    for record, has_checksum in ((ours, True), (laid_out(), False)):
+        cursor = RecordCursor(record)
+        assert cursor.move_to(0)
+        changed = revised(record, 9, 0xC, b"jello", cursor.properties())
+        (found,) = decode_records(changed)
+        assert (found.queue_offset, found.sys_flag, found.body) == (9, 0xC, b"jello")
+        assert checksum_holds(changed) == has_checksum
+        with pytest.raises(ValueError, match="keeps its size"):
+            revised(record, 9, 0, b"longer", cursor.properties())

@@ -15,7 +15,7 @@ from kerolox.protocol.light_queues import (
 )
 from kerolox.protocol.limits import MAX_PROPERTIES_BYTES
 from kerolox.protocol.properties import encode_properties, without_property
-from kerolox.protocol.record import CHECKSUM_BYTES
+from kerolox.protocol.record_layout import CHECKSUM_BYTES
 from kerolox.store.log.chunks import head_at, property_value
 
 LIGHT_MARK = b"INNER_MULTI_"  # A cheap first look, for properties that need a second one.
