@@ -1,34 +1,42 @@
 PYTHON ?= python3
 JOBS ?= 2
+SECONDS ?= 600
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --disable-pip-version-check
 PACKAGES := protocol store replication node admin client testing
 
 # Tests start hundreds of nodes, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test compat soak fuzz mutants lint bench
+.PHONY: run kernel test test-interpreted compat soak fuzz mutants lint bench
 
-run: .venv/ready ## Start the three nodes of cluster.toml
+run: kernel ## Start the three nodes of cluster.toml
 	$(BIN)/kerolox dev
 
-test: .venv/ready ## One quick case of each kind
+kernel: .venv/runnable ## Compile what has changed in the modules that have a .pxd
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+test: .venv/ready kernel ## One quick case of each kind
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 
-compat: .venv/ready ## The clients' scenarios again, on real RocketMQ
+test-interpreted: .venv/ready ## The kernel's own tests, on the uncompiled source
+	KEROLOX_INTERPRETED=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -o 'python_files=test_kernel_*.py'
+
+compat: .venv/ready kernel ## The clients' scenarios again, on real RocketMQ
 	$(BIN)/pytest -m compat
 
-soak: .venv/ready ## The full matrices and the long runs
+soak: .venv/ready kernel ## The full matrices and the long runs
 	$(BIN)/pytest -m soak --numprocesses $(JOBS) --dist worksteal
 
-mutants: .venv/ready ## Plant protocol bugs, and see the simulator catch each
+mutants: .venv/ready kernel ## Plant protocol bugs, and see the simulator catch each
 	$(BIN)/python -m tests.simulation.mutants
 
-bench: .venv/ready ## Kerolox beside RocketMQ, on an otherwise idle machine
+bench: .venv/ready kernel ## Kerolox beside RocketMQ, on an otherwise idle machine
 	$(BIN)/python -m benchmarks $(ARGS)
 
-fuzz: .venv/ready ## Ten minutes of atheris on each parser
-	$(BIN)/pip install --quiet --disable-pip-version-check atheris
-	for target in record frame sql ha raft; do $(BIN)/python -m tests.fuzz $$target 600 || exit; done
+fuzz: .venv/ready ## atheris under AddressSanitizer, for SECONDS on each of TARGETS, by default all
+	$(INSTALL) --quiet atheris
+	$(BIN)/python -m tests.fuzz --seconds $(SECONDS) --jobs $(JOBS) $(TARGETS) $(ARGS)
 
 lint: .venv/ready build/typing/kerolox
 	$(BIN)/ruff check .
@@ -36,10 +44,18 @@ lint: .venv/ready build/typing/kerolox
 	$(BIN)/mypy -p kerolox -p benchmarks -p examples
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
 
-.venv/ready: pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[chaos,test,lint]'
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# Only what running needs. In a checkout that includes setuptools, for `make kernel`.
+.venv/runnable: pyproject.toml | $(BIN)/pip
+	@echo "Installing into .venv and compiling the kernel, which takes a minute or two the first time."
+	$(INSTALL) --editable . 'setuptools>=69'
 	touch $@
+
+.venv/ready: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --quiet --editable '.[chaos,test,lint]'
+	touch .venv/runnable $@
 
 # kerolox.testing finds it here, or on PATH. Building it needs Go.
 build/tools/toxiproxy-server:

@@ -12,6 +12,7 @@ from kerolox.admin.targets import Target, find_targets, targets_of
 from kerolox.admin.text import printable
 from kerolox.node.config.model import ClusterConfig
 from kerolox.protocol.errors import KeroloxError
+from kerolox.protocol.kernel import why_interpreted
 
 Rows = list[tuple[str, object]]
 
@@ -59,6 +60,12 @@ def _first_steps(admins: list[Target]) -> Rows:
     ]
 
 
+def _speed() -> Rows:
+    if why := why_interpreted():
+        return [("Speed", f"interpreted, and so slower: {why.reason}. For the compiled form, {why.remedy}")]
+    return []
+
+
 def _lay_out(title: str, rows: Rows) -> list[str]:
     width = max(len(label) for label, _ in rows) + 2
     lines = [f"  {label:<{width}}{text}" for label, text in rows if text]
@@ -74,6 +81,7 @@ def node_banner(cluster: ClusterConfig, name: str) -> list[str]:
         ("Console", f"{admin.url}/"),
         ("Data", node.data.absolute()),
         ("Durability", durability(cluster, node.group) if node.group else "this node only votes"),
+        *_speed(),
         *_first_steps([admin]),
     ]
     return _lay_out(f"node {name} of cluster {cluster.name} has started, as process {os.getpid()}.", rows)
@@ -90,7 +98,7 @@ def cluster_banner(
         rows.append((f"Node {name}", f"process {pids[name]}, {where}" if name in pids else where))
     promises = dict.fromkeys(durability(cluster, group) for group in cluster.groups())
     rows += [("Durability", promise) for promise in promises]
-    rows += _first_steps(list(admins.values()))
+    rows += _speed() + _first_steps(list(admins.values()))
     if drill:
         rows += [("Kill the master", drill[0]), ("Bring it back", drill[1])]
     rows.append(("Stop", "Ctrl-C"))

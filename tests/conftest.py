@@ -4,6 +4,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from kerolox.protocol.kernel import describe_form
+
 # A shell's background job ignores SIGINT, and the commands that we test with Ctrl-C would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -11,6 +13,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"kernel: {describe_form()}"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,6 +12,7 @@ import click
 
 from kerolox.admin.text import printable
 from kerolox.protocol.errors import KeroloxError
+from kerolox.protocol.kernel import describe_form
 
 # Each is a module of this package, which holds a click command named `command`.
 COMMANDS = (
@@ -81,7 +82,7 @@ def _in_one_line(error: click.UsageError) -> click.ClickException:
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="kerolox", message="kerolox %(version)s")
+@click.version_option(package_name="kerolox", message=f"kerolox %(version)s ({describe_form()})")
 def main() -> None:
     """Kerolox, a replicated message broker that speaks RocketMQ's protocol.
 

@@ -45,7 +45,7 @@ def test_the_lone_node_is_on_loopback_and_keeps_its_data_here():
 def test_with_no_arguments_it_says_where_it_is_and_keeps_messages_across_a_restart(shell):
     client, admin = shell.free_port(), shell.free_port()
     moved = with_prelude(
-        "from kerolox.node import config; from kerolox.protocol.address import Address\n"
+        "from kerolox.node.config import model as config; from kerolox.protocol.address import Address\n"
         f"config.Address = lambda host, port: Address(host, {{9876: {client}, 8080: {admin}}}[port])"
     )
     server = shell.start("serve", program=moved)

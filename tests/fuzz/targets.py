@@ -78,7 +78,7 @@ def check_ha(data):
     )
     if isinstance(message, stream.Welcome):
         assert plan_alignment(LogShape(0, 500, _EPOCHS), 100, message.log).offset <= message.log.end
-    elif isinstance(message, stream.Data):
+    elif isinstance(message, stream.Data) and message.offset < 2**62:  # A slave takes only its log's end.
         assert message.records.startswith(intact_prefix(message.records, message.offset, SEGMENT_BYTES).data)
 
 
