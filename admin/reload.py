@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from kerolox.node.cluster.layout import Layout
-from kerolox.node.config.loader import MAX_FILE_BYTES, load_config
-from kerolox.node.config.toml_table import ConfigError
+from kerolox.node.config.errors import ConfigError
+from kerolox.node.config.loader import load_config
+from kerolox.node.config.reader import MAX_FILE_BYTES
 
 log = logging.getLogger("kerolox.admin")
 

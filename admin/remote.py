@@ -16,7 +16,7 @@ import orjson
 
 from kerolox.admin.paths import path_of
 from kerolox.admin.targets import Target
-from kerolox.node.config.loader import is_wildcard
+from kerolox.node.config.values import is_wildcard
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import UNKNOWN
 from kerolox.protocol.errors import KeroloxError

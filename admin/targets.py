@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from kerolox.node.config.loader import is_wildcard, load_config, parse_address
+from kerolox.node.config.loader import load_config
 from kerolox.node.config.model import ClusterConfig, lone_node
+from kerolox.node.config.values import is_wildcard, parse_address
 from kerolox.protocol.address import Address
 from kerolox.protocol.errors import KeroloxError
 

@@ -47,9 +47,9 @@ def command(file: Path | None, name: str | None, log_format: str, supervised: bo
 
 
 def _choose(file: Path | None, name: str | None) -> tuple["ClusterConfig", str]:
+    from kerolox.node.config.errors import ConfigError, suggestion
     from kerolox.node.config.loader import load_config
     from kerolox.node.config.model import lone_node
-    from kerolox.node.config.toml_table import ConfigError, suggestion
 
     if file is None and name is not None:
         raise ConfigError("--node picks a node from a file; add --config cluster.toml")

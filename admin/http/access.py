@@ -12,7 +12,7 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from kerolox.admin.http.replies import NODE, ApiError, json_reply
-from kerolox.node.config.loader import is_loopback
+from kerolox.node.config.values import is_loopback
 from kerolox.protocol.address import Address
 
 PUBLIC_ROUTES = ("/healthz", "/readyz", "/servingz", "/v1/session", "/", "/console")

@@ -8,8 +8,8 @@ no link. Without the controller's value every node is taken to count, or those l
 from collections.abc import Callable
 from dataclasses import fields, replace
 
+from kerolox.node.config.errors import ConfigError
 from kerolox.node.config.model import ClusterConfig, NodeConfig
-from kerolox.node.config.toml_table import ConfigError
 from kerolox.replication.controller.state import ClusterState
 
 _LIVE = ("nodes", "group_advertise", "min_in_sync")  # What a running node takes from a new file.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from ssl import SSLContext
 
-from kerolox.node.config.model import ClusterConfig, EtcdConfig
+from kerolox.node.config.model import ClusterConfig, ControllerConfig
 from kerolox.node.config.secrets import Secret
 from kerolox.node.config.tls import etcd_context, peer_tls, server_context
 from kerolox.replication.controller.etcd.gateway import EtcdAccess
@@ -47,7 +47,7 @@ def load_credentials(cluster: ClusterConfig) -> Credentials:
     )
 
 
-def _etcd_access(etcd: EtcdConfig) -> EtcdAccess:
+def _etcd_access(etcd: ControllerConfig) -> EtcdAccess:
     context = etcd_context(etcd) if etcd.endpoints[0].startswith("https:") else None
     password = etcd.password.reveal() if etcd.password else None
     return EtcdAccess(etcd.endpoints, etcd.prefix, etcd.user, password, context)

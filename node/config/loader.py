@@ -4,196 +4,91 @@ Invariant: what loads can run. Every mistake that the file alone can show is ref
 before a port is opened or a folder made.
 """
 
-import re
-from collections.abc import Callable
-from dataclasses import replace
 from difflib import get_close_matches
-from ipaddress import IPv4Address, IPv6Address, ip_address
-from itertools import combinations
+from itertools import chain, combinations, permutations
 from pathlib import Path
 
-from kerolox.node.config.access import missing_credentials, read_secret, with_access
-from kerolox.node.config.etcd import read_etcd
-from kerolox.node.config.keys import KEYS, parse_path, refuse_unknown_keys
-from kerolox.node.config.model import ClusterConfig, NodeConfig
-from kerolox.node.config.toml_table import ConfigError, Table
-from kerolox.node.config.units import format_size, parse_duration, parse_size
+from msgspec import structs
+
+from kerolox.node.config.errors import Place
+from kerolox.node.config.model import ClusterConfig, ControllerConfig, NodeConfig
+from kerolox.node.config.reader import KEYS, read_file
+from kerolox.node.config.values import ENDPOINT_EXAMPLE, is_loopback, is_wildcard
 from kerolox.protocol.address import Address
-from kerolox.protocol.limits import TEMPLATE_TOPIC, group_name_fault
 from kerolox.store.settings import StoreSettings
 
-MAX_FILE_BYTES = 2**20
-MIN_SEGMENT_BYTES = 2**20
-MAX_SEGMENT_BYTES = 2**30
-
-_NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
-_HOST_NAME = re.compile(r"(?:[A-Za-z0-9_-]{1,63}\.)*(?![0-9]+\.?$)[A-Za-z0-9_-]{1,63}\.?")
+_HOW_TO_GUARD = {
+    "client": "add a [users.NAME] table, or on a trusted network open_client_port = true under [access]",
+    "peer": 'add secret = { file = "secrets/cluster" } under [cluster], the same on every node',
+    "admin": 'add full_token = { file = "secrets/full-token" } under [access]',
+}
 
 
 def load_config(file: Path) -> ClusterConfig:
     """Raises ConfigError. No secret or certificate is read: `load_credentials` does that."""
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{file}: {error.strerror}; give the path of a readable cluster.toml") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ConfigError(
-            f"{file}: this is over {format_size(MAX_FILE_BYTES)}; give the path of a cluster.toml"
-        )
-    root = Table.parse(file, data)
-    refuse_unknown_keys(root, None)
-    config = with_access(root, _read_cluster(root))
-    config = replace(config, etcd=read_etcd(root, config.name))
-    _check_groups(root, config)
-    _check_sharing(root.table("nodes"), config)
-    _check_exposure(root, config)
+    root, read = Place(file), read_file(file)
+    cluster, store, access = read.cluster, read.store, read.access
+    config = ClusterConfig(
+        name=cluster.name,
+        nodes={name: NodeConfig(name, **structs.asdict(node)) for name, node in read.nodes.items()},
+        store=StoreSettings(store.segment_size, store.retention, store.retention_size, index=store.index),
+        sync_flush=cluster.flush == "sync",
+        sync_replication=cluster.replication == "sync",
+        min_in_sync=cluster.min_in_sync,
+        secret=cluster.secret,
+        auto_create_topics=cluster.auto_create_topics,
+        name_servers=tuple(dict.fromkeys(chain(*cluster.name_servers))),
+        group_advertise={name: group.advertise for name, group in read.groups.items() if group.advertise},
+        users=read.users,
+        full_token=access.full_token,
+        read_token=access.read_token,
+        tls=read.tls,
+        etcd=_etcd(root.at("controller"), read.controller, cluster.name),
+    )
+    if read.tls and not read.tls.listeners:
+        raise root.at("tls", "listeners").fault("this is empty; name a listener, or remove [tls]")
+    _check_groups(root, config, list(read.groups))
+    _check_sharing(root.at("nodes"), config)
+    _check_exposure(root, config, access.open_client_port)
     return config
 
 
-def _read_cluster(root: Table) -> ClusterConfig:
-    table, nodes, groups = root.table("cluster"), root.table("nodes"), root.table("groups")
-    refuse_unknown_keys(table, "cluster")
-    if not list(nodes):
-        raise root.fault("nodes", "there is no node; add a table like [nodes.a] for each one")
-    return ClusterConfig(
-        name=table.require("name", _topic_safe_name("cluster"), "demo"),
-        nodes={name: _read_node(nodes, name) for name in nodes},
-        store=_read_store(root.table("store")),
-        sync_flush=table.choice("flush", "sync", "async") == "sync",
-        sync_replication=table.choice("replication", "sync", "async") == "sync",
-        min_in_sync=table.get("min_in_sync", int),
-        secret=read_secret(table, "secret"),
-        auto_create_topics=table.get("auto_create_topics", bool) is not False,
-        name_servers=_read_name_servers(table),
-        group_advertise={name: address for name in groups if (address := _read_group(groups, name))},
-    )
-
-
-def _read_name_servers(table: Table) -> tuple[Address, ...]:
-    """RocketMQ's namesrvAddr, with its semicolons, may be pasted in."""
-
-    def parse(text: str) -> list[Address]:
-        return [_reachable_address(each.strip()) for each in text.split(";") if each.strip()]
-
-    lists = table.read_list("name_servers", parse, "namesrv.example.com:9876") or ()
-    return tuple(dict.fromkeys(address for addresses in lists for address in addresses))
-
-
-def _read_store(table: Table) -> StoreSettings:
-    refuse_unknown_keys(table, "store")
-    default = StoreSettings()
-    return replace(
-        default,
-        segment_size_bytes=table.read("segment_size", _segment_size, "1GiB") or default.segment_size_bytes,
-        retention_ms=table.read("retention", _above_zero(parse_duration), "72h") or default.retention_ms,
-        retention_bytes=table.read("retention_size", _above_zero(parse_size), "100GiB"),
-        index=table.get("index", bool) is not False,
-    )
-
-
-def _read_node(nodes: Table, name: str) -> NodeConfig:
-    if name in KEYS["nodes.NAME"] and not nodes.holds_table(name):
-        raise nodes.fault(name, "this key belongs to one node; give its table a name, as in [nodes.a]")
-    if not _NODE_NAME.fullmatch(name):
-        raise nodes.fault(name, "illegal node name; use up to 64 letters, digits, '.', '_' and '-'")
-    table = nodes.table(name)
-    refuse_unknown_keys(table, "nodes.NAME")
-    return NodeConfig(
-        name=name,
-        group=table.read("group", _topic_safe_name("group"), "broker-a"),
-        client=table.require("client", parse_address, "127.0.0.1:9876"),
-        peer=table.require("peer", parse_address, "127.0.0.1:9886"),
-        admin=table.require("admin", parse_address, "127.0.0.1:8080"),
-        data=table.file.parent / table.require("data", parse_path, f"data/{name}"),
-        advertise=table.read("advertise", _reachable_address, "mq-a.example.com:9876"),
-        advertise_peer=table.read("advertise_peer", _reachable_address, "mq-a.example.com:9886"),
-        advertise_admin=table.read("advertise_admin", _reachable_address, "mq-a.example.com:8080"),
-    )
-
-
-def _read_group(groups: Table, name: str) -> Address | None:
-    table = groups.table(name)
-    refuse_unknown_keys(table, "groups.NAME")
-    return table.read("advertise", _reachable_address, "mq.example.com:9876")
-
-
-def _above_zero(parse: Callable[[str], int]) -> Callable[[str], int]:
-    def checked(text: str) -> int:
-        if amount := parse(text):
-            return amount
-        raise ValueError(f"{text!r} would keep nothing; raise it, or leave the key out for the default")
-
-    return checked
-
-
-def _segment_size(text: str) -> int:
-    size_bytes = parse_size(text)
-    if not MIN_SEGMENT_BYTES <= size_bytes <= MAX_SEGMENT_BYTES:
-        raise ValueError(f'{text!r} is out of range; use a size from "1MiB" to "1GiB"')
-    return size_bytes
-
-
-def _topic_safe_name(kind: str) -> Callable[[str], str]:
-    """As in RocketMQ, a topic is named after the cluster, and one after each replica group."""
-
-    def checked(name: str) -> str:
-        if fault := group_name_fault(name):
-            raise ValueError(fault.replace("group name", f"{kind} name"))
-        if name == TEMPLATE_TOPIC or name.startswith(("%", "KEROLOX_")):
-            raise ValueError(f"{name!r} is kept for the broker's own topics; choose another {kind} name")
-        return name
-
-    return checked
-
-
-def parse_address(text: str) -> Address:
-    """Stricter than `Address.parse`, which also reads what other programs send. Raises ValueError."""
-    host, port = Address.parse(text)
-    if (ip := _ip(host)) and (ip.version == 4 or text.strip().startswith("[")):
-        return Address(str(ip), port)
-    if _HOST_NAME.fullmatch(host):
-        return Address(host.lower(), port)
-    raise ValueError(f"{text!r} is not an address; write HOST:PORT, such as 127.0.0.1:9876 or [::1]:9876")
-
-
-def _reachable_address(text: str) -> Address:
-    address = parse_address(text)
-    if is_wildcard(address):
-        raise ValueError(f"nobody can connect to {address}; give a name or address that others can reach")
-    return address
-
-
-def _ip(host: str) -> IPv4Address | IPv6Address | None:
-    try:
-        return ip_address(host)
-    except ValueError:
+def _etcd(place: Place, table: ControllerConfig, cluster_name: str) -> ControllerConfig | None:
+    """None for the built-in Raft."""
+    given = [key for key in KEYS["controller"] if key != "backend" and getattr(table, key)]
+    if table.backend == "raft":
+        if given:
+            raise place.at(given[0]).fault('only etcd needs this; write backend = "etcd", or remove the key')
         return None
+    secure = {endpoint.startswith("https:") for endpoint in table.endpoints}
+    if not secure:
+        remedy = f'write endpoints = ["{ENDPOINT_EXAMPLE}"]'
+        raise place.at("endpoints").fault(f"etcd's addresses are missing; {remedy}")
+    if len(secure) > 1:
+        raise place.at("endpoints").fault("some have TLS and some not; write https:// for all, or http://")
+    for one, other in (*permutations(("user", "password")), *permutations(("certificate", "key"))):
+        if one in given and other not in given:
+            raise place.at(other).fault(f"this key is missing; add it, or remove {one}")
+    if secure == {False} and (files := [key for key in given if key in ("ca", "certificate", "key")]):
+        raise place.at(files[0]).fault("the endpoints have no TLS; write https://, or remove this key")
+    return structs.replace(table, prefix=table.prefix or f"/kerolox/{cluster_name}/")
 
 
-def is_wildcard(address: Address) -> bool:
-    return (ip := _ip(address.host)) is not None and ip.is_unspecified
-
-
-def is_loopback(address: Address) -> bool:
-    return address.host == "localhost" or ((ip := _ip(address.host)) is not None and ip.is_loopback)
-
-
-def _check_groups(root: Table, config: ClusterConfig) -> None:
+def _check_groups(root: Place, config: ClusterConfig, with_tables: list[str]) -> None:
+    if not config.nodes:
+        raise root.at("nodes").fault("there is no node; add a table like [nodes.a] for each one")
     groups = config.groups()
     if not groups:
-        raise root.fault("nodes", 'no node stores messages; add group = "broker-a" to each one that should')
-    for name in root.table("groups"):
+        raise root.at("nodes").fault('no node stores messages; add group = "broker-a" to each that should')
+    for name in with_tables:
         if name not in groups:
             (likeliest,) = get_close_matches(name, groups, n=1, cutoff=0)
-            raise root.table("groups").fault(name, f"no node is in this group; did you mean {likeliest}?")
+            raise root.at("groups", name).fault(f"no node is in this group; did you mean {likeliest}?")
     group = min(groups, key=lambda name: len(config.replicas(name)))
     replicas = len(config.replicas(group))
     if config.min_in_sync is not None and not 1 <= config.min_in_sync <= replicas:
         cause = f"{config.min_in_sync} is impossible, since {group} has {replicas} of the nodes"
-        raise root.table("cluster").fault(
-            "min_in_sync", f"{cause}; use 1 to {replicas}, or leave the key out"
-        )
+        raise root.at("cluster", "min_in_sync").fault(f"{cause}; use 1 to {replicas}, or leave the key out")
 
 
 def _listeners(node: NodeConfig) -> list[tuple[str, Address]]:
@@ -215,16 +110,16 @@ def _collide(one: Address, other: Address, same_machine: bool) -> bool:
     return len(hosts) == 1 and not is_wildcard(one) and not is_loopback(one)
 
 
-def _check_sharing(nodes: Table, config: ClusterConfig) -> None:
+def _check_sharing(nodes: Place, config: ClusterConfig) -> None:
     for first, node in combinations(config.nodes.values(), 2):
         if node.peer_address and node.peer_address == first.peer_address:
             example = f'advertise_peer = "mq-{node.name}.example.com:{node.peer_address.port}"'
             if node.advertise_peer:
                 cause = f"{node.peer_address} is where {first.name} is dialled"
-                raise nodes.table(node.name).fault("advertise_peer", f"{cause}; give each node its own")
+                raise nodes.at(node.name, "advertise_peer").fault(f"{cause}; give each node its own")
             if is_wildcard(node.peer_address):
                 cause = f"the other nodes cannot dial {node.peer_address}"
-                raise nodes.table(node.name).fault("peer", f"{cause}; give each node a line like {example}")
+                raise nodes.at(node.name, "peer").fault(f"{cause}; give each node a line like {example}")
     machines = {name: _machine(node) for name, node in config.nodes.items()}
     listeners = [(node, key, address) for node in config.nodes.values() for key, address in _listeners(node)]
     for (first, first_key, taken), (node, key, address) in combinations(listeners, 2):
@@ -232,19 +127,27 @@ def _check_sharing(nodes: Table, config: ClusterConfig) -> None:
             taken, address, machines[first.name] == machines[node.name]
         ):
             cause = f"port {address.port} is taken by nodes.{first.name}.{first_key}"
-            raise nodes.table(node.name).fault(key, f"{cause}; give each listener its own port")
+            raise nodes.at(node.name, key).fault(f"{cause}; give each listener its own port")
     for first, node in combinations(config.nodes.values(), 2):
         if machines[first.name] == machines[node.name] and first.data.resolve() == node.data.resolve():
             cause = f"{node.data} is taken by nodes.{first.name}.data"
-            raise nodes.table(node.name).fault("data", f"{cause}; give each node its own folder")
+            raise nodes.at(node.name, "data").fault(f"{cause}; give each node its own folder")
 
 
-def _check_exposure(root: Table, config: ClusterConfig) -> None:
+def _check_exposure(root: Place, config: ClusterConfig, is_open: bool) -> None:
+    if is_open and config.users:
+        cause = "the client port cannot be open and have users"
+        raise root.at("access", "open_client_port").fault(f"{cause}; remove one")
+    guards = {
+        "client": config.users or is_open,
+        "peer": config.secret,
+        "admin": config.full_token or config.read_token,
+    }
     for node in config.nodes.values():
-        table = root.table("nodes").table(node.name)
+        place = root.at("nodes", node.name)
         if is_wildcard(node.client) and not node.advertise:
-            example = f'advertise = "mq-{node.name}.example.com:{node.client.port}"'
-            raise table.fault("client", f"clients cannot be sent to {node.client}; add a line like {example}")
+            remedy = f'add a line like advertise = "mq-{node.name}.example.com:{node.client.port}"'
+            raise place.at("client").fault(f"clients cannot be sent to {node.client}; {remedy}")
         for key, address in _listeners(node):
-            if not is_loopback(address) and (remedy := missing_credentials(root, config, key)):
-                raise table.fault(key, f"{address} is open to other machines; {remedy}")
+            if not (is_loopback(address) or guards[key]):
+                raise place.at(key).fault(f"{address} is open to other machines; {_HOW_TO_GUARD[key]}")

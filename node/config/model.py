@@ -1,14 +1,120 @@
-"""What a cluster is made of, as plain values. `config_file` reads them from cluster.toml."""
+"""The tables of cluster.toml, and the `ClusterConfig` that `loader` makes of them.
 
-from collections.abc import Mapping
+A struct's field is a key, and its annotation says how that key is written.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, NamedTuple
 
+from msgspec import Struct
+
+from kerolox.node.config import values
 from kerolox.node.config.secrets import Secret
+from kerolox.node.config.units import parse_duration, parse_size
 from kerolox.protocol.address import Address
 from kerolox.store.settings import StoreSettings
 
 LISTENERS = ("client", "peer", "admin")
+
+
+class Text(NamedTuple):
+    """Text in quotes, which `parse` turns into the field's value."""
+
+    parse: Callable[[str], object]
+    example: str
+
+
+class Texts(Text):
+    """A list of them. One text alone reads as a list of one."""
+
+
+_SYNC = Text(values.choice("sync", "async"), "sync")
+_LISTENER = Text(values.parse_address, "127.0.0.1:9876")
+_ADVERTISED = Text(values.reachable_address, "mq.example.com:9876")
+_PATTERNS = Texts(values.pattern, "orders-*")
+_PEM = Text(values.path, "tls/node.pem")
+SECRET = Text(values.secret_text, "a long random phrase")  # Or a table with a file or a variable.
+
+
+class ClusterTable(Struct, frozen=True):
+    name: Annotated[str, Text(values.topic_safe_name("cluster"), "demo")]
+    flush: Annotated[str, _SYNC] = "sync"
+    replication: Annotated[str, _SYNC] = "sync"
+    min_in_sync: int | None = None
+    secret: Annotated[Secret | None, SECRET] = None
+    auto_create_topics: bool = True
+    name_servers: Annotated[tuple[tuple[Address, ...], ...], Texts(values.namesrv_addresses, "ns:9876")] = ()
+
+
+class StoreTable(Struct, frozen=True):
+    segment_size: Annotated[int, Text(values.segment_size, "1GiB")] = StoreSettings().segment_size_bytes
+    retention: Annotated[int, Text(values.above_zero(parse_duration), "72h")] = StoreSettings().retention_ms
+    retention_size: Annotated[int | None, Text(values.above_zero(parse_size), "100GiB")] = None
+    index: bool = True
+
+
+class ControllerConfig(Struct, frozen=True):
+    place: str  # No key: the file and the table that an error names.
+    backend: Annotated[str, Text(values.choice("raft", "etcd"), "raft")] = "raft"
+    endpoints: Annotated[tuple[str, ...], Texts(values.etcd_endpoint, values.ENDPOINT_EXAMPLE)] = ()
+    prefix: Annotated[str, Text(values.etcd_prefix, "/kerolox/live/")] = ""
+    user: Annotated[str | None, Text(values.filled, "kerolox")] = None
+    password: Annotated[Secret | None, SECRET] = None
+    ca: Annotated[Path | None, _PEM] = None  # None for the machine's own authorities.
+    certificate: Annotated[Path | None, _PEM] = None  # For an etcd that asks its clients for one.
+    key: Annotated[Path | None, _PEM] = None
+
+
+class NodeTable(Struct, frozen=True, kw_only=True):
+    group: Annotated[str | None, Text(values.topic_safe_name("group"), "broker-a")] = None
+    client: Annotated[Address, _LISTENER]
+    peer: Annotated[Address, _LISTENER._replace(example="127.0.0.1:9886")]
+    admin: Annotated[Address, _LISTENER._replace(example="127.0.0.1:8080")]
+    data: Annotated[Path, Text(values.path, "data/NAME")]
+    advertise: Annotated[Address | None, _ADVERTISED] = None
+    advertise_peer: Annotated[Address | None, _ADVERTISED] = None
+    advertise_admin: Annotated[Address | None, _ADVERTISED] = None
+
+
+class GroupTable(Struct, frozen=True):
+    advertise: Annotated[Address | None, _ADVERTISED] = None
+
+
+class AccessTable(Struct, frozen=True):
+    full_token: Annotated[Secret | None, SECRET] = None
+    read_token: Annotated[Secret | None, SECRET] = None
+    open_client_port: bool = False
+
+
+class UserConfig(Struct, frozen=True):
+    """Someone who may use the client port. The rest are names in which `*` stands for any text."""
+
+    secret: Annotated[Secret, SECRET]
+    read: Annotated[tuple[str, ...], _PATTERNS] = ()
+    write: Annotated[tuple[str, ...], _PATTERNS] = ()
+    admin: Annotated[tuple[str, ...], _PATTERNS] = ()
+    groups: Annotated[tuple[str, ...], _PATTERNS] = ()
+
+
+class TlsConfig(Struct, frozen=True):
+    place: str
+    certificate: Annotated[Path, _PEM]
+    key: Annotated[Path, _PEM._replace(example="tls/node.key")]
+    ca: Annotated[Path | None, _PEM] = None
+    listeners: Annotated[tuple[str, ...], Texts(values.choice(*LISTENERS), "peer")] = LISTENERS
+
+
+class ClusterFile(Struct, frozen=True, kw_only=True):
+    cluster: ClusterTable
+    store: StoreTable = StoreTable()
+    controller: ControllerConfig
+    nodes: dict[Annotated[str, Text(values.node_name, "a")], NodeTable] = {}
+    groups: dict[str, GroupTable] = {}
+    access: AccessTable = AccessTable()
+    users: dict[Annotated[str, Text(values.user_name, "shop")], UserConfig] = {}
+    tls: TlsConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -34,38 +140,6 @@ class NodeConfig:
 
 
 @dataclass(frozen=True)
-class UserConfig:
-    """Someone who may use the client port. The rest are names in which `*` stands for any text."""
-
-    secret: Secret
-    read: tuple[str, ...] = ()
-    write: tuple[str, ...] = ()
-    admin: tuple[str, ...] = ()
-    groups: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class TlsConfig:
-    place: str  # The file and the table that an error names.
-    certificate: Path
-    key: Path
-    ca: Path | None = None  # None for the machine's own authorities.
-    listeners: tuple[str, ...] = LISTENERS
-
-
-@dataclass(frozen=True)
-class EtcdConfig:
-    place: str  # The file and the table that an error names.
-    endpoints: tuple[str, ...]  # All with TLS, or none.
-    prefix: str  # Of this cluster's keys.
-    user: str | None = None
-    password: Secret | None = None
-    ca: Path | None = None  # None for the machine's own authorities.
-    certificate: Path | None = None  # For an etcd that asks its clients for one.
-    key: Path | None = None
-
-
-@dataclass(frozen=True)
 class ClusterConfig:
     name: str
     nodes: Mapping[str, NodeConfig]
@@ -81,7 +155,7 @@ class ClusterConfig:
     full_token: Secret | None = None
     read_token: Secret | None = None
     tls: TlsConfig | None = None
-    etcd: EtcdConfig | None = None  # None for the built-in Raft.
+    etcd: ControllerConfig | None = None  # None for the built-in Raft.
 
     def uses_tls(self, listener: str) -> bool:
         return self.tls is not None and listener in self.tls.listeners

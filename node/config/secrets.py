@@ -4,12 +4,11 @@ Invariant: a secret's text is in no repr and no error. It is read only by `revea
 command that needs nothing but addresses works for someone who may not read the secrets.
 """
 
-import codecs
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kerolox.node.config.toml_table import ConfigError
+from kerolox.node.config.errors import ConfigError, read_text
 
 MAX_SECRET_BYTES = 4096
 
@@ -24,7 +23,8 @@ class Secret:
     def reveal(self) -> str:
         """Raises ConfigError."""
         if self.file:
-            return self._clean(self._read(self.file), str(self.file))
+            text = read_text(f"{self.place}: {self.file}", self.file, MAX_SECRET_BYTES)
+            return self._clean(text, str(self.file))
         if self.variable is None:
             return self._clean(self.text or "", "this")
         if self.variable not in os.environ:
@@ -34,24 +34,13 @@ class Secret:
     def fault(self, cause_and_remedy: str) -> ConfigError:
         return ConfigError(f"{self.place}: {cause_and_remedy}")
 
-    def _read(self, file: Path) -> str:
-        try:
-            with file.open("rb") as stream:
-                data = stream.read(MAX_SECRET_BYTES + 1)
-        except OSError as error:
-            raise self.fault(f"{file}: {error.strerror}; give the path of a readable file") from None
-        if len(data) > MAX_SECRET_BYTES:
-            raise self.fault(f"{file} is over {MAX_SECRET_BYTES:,} bytes; put the secret in it alone")
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
-
     def _clean(self, raw: str, source: str) -> str:
         """Drop what editors and shells put around a line. What is odd inside it is refused, never guessed."""
         text = raw.strip().strip("\ufeff\u200b").strip()
         if not text:
             raise self.fault(f"{source} is empty; give it a value")
+        if any(character in "\0\ufffd" or "\ud800" <= character <= "\udfff" for character in text):
+            raise self.fault(f"{source} is not UTF-8 text; save it as UTF-8, as `openssl rand -hex 24` does")
         if len(text.splitlines()) > 1:
             raise self.fault(f"{source} has more than one line; put the secret in it alone")
-        if any(character in "\0\ufffd" or "\ud800" <= character <= "\udfff" for character in text):
-            raise self.fault(f"{source} is not UTF-8 text; use text, as from `openssl rand -hex 24`")
         return text

@@ -8,16 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from kerolox.node.config.model import EtcdConfig, TlsConfig
-from kerolox.node.config.toml_table import ConfigError
+from kerolox.node.config.errors import ConfigError, read_text
+from kerolox.node.config.model import ControllerConfig, TlsConfig
 from kerolox.replication.peer.peers import PeerTls
+
+MAX_PEM_BYTES = 16 * 2**20
 
 
 def server_context(tls: TlsConfig) -> ssl.SSLContext:
     return _with_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), tls)
 
 
-def etcd_context(etcd: EtcdConfig) -> ssl.SSLContext:
+def etcd_context(etcd: ControllerConfig) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if etcd.ca:
         _trust(context, etcd, "ca", etcd.ca)
@@ -77,7 +79,7 @@ def _shown_certificate(server: ssl.SSLContext, dialler: ssl.SSLContext) -> bytes
     return dialling.getpeercert(binary_form=True) or b""
 
 
-def _trust(context: ssl.SSLContext, tls: TlsConfig | EtcdConfig, key: str, file: Path) -> None:
+def _trust(context: ssl.SSLContext, tls: TlsConfig | ControllerConfig, key: str, file: Path) -> None:
     _check_readable(tls, key, file)
     try:
         context.load_verify_locations(file)
@@ -85,13 +87,10 @@ def _trust(context: ssl.SSLContext, tls: TlsConfig | EtcdConfig, key: str, file:
         raise _fault(tls, key, f"{file} holds no certificate; give one in PEM form") from None
 
 
-def _check_readable(tls: TlsConfig | EtcdConfig, key: str, file: Path) -> None:
+def _check_readable(tls: TlsConfig | ControllerConfig, key: str, file: Path) -> None:
     """OpenSSL's own error does not say which file."""
-    try:
-        file.open("rb").close()
-    except OSError as error:
-        raise _fault(tls, key, f"{file}: {error.strerror}; give the path of a readable file") from None
+    read_text(f"{tls.place}.{key}: {file}", file, MAX_PEM_BYTES)
 
 
-def _fault(tls: TlsConfig | EtcdConfig, key: str, cause_and_remedy: str) -> ConfigError:
+def _fault(tls: TlsConfig | ControllerConfig, key: str, cause_and_remedy: str) -> ConfigError:
     return ConfigError(f"{tls.place}.{key}: {cause_and_remedy}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import time
 
 from kerolox.node.broker.topic_marks import TOPICS
-from kerolox.node.config.loader import MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES
+from kerolox.node.config.values import MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES
 from kerolox.node.operations.known_groups import GROUPS
 from kerolox.node.transfer.mend import mend, seal
 from kerolox.node.transfer.new_log import NewLog

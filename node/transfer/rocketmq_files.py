@@ -72,13 +72,14 @@ def _read_member(path: Path, member: str) -> dict[str, Any]:
     """Raises ValueError, with the end of a sentence."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"is over {MAX_FILE_BYTES:,} bytes")
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")  # Java wrote it in its host's charset. All names are ASCII.
+    # Java wrote it in its host's charset, but all names are ASCII.
+    text = path.read_text("utf-8-sig", errors="replace")
     if not text.strip("\0 \t\r\n"):
         raise ValueError("is empty")
+    if "\0" in text:
+        raise ValueError(
+            "holds NUL bytes, so it is damaged or not UTF-8 (if it was edited, save it as UTF-8)"
+        )
     try:
         value = json.loads(
             _STRING_OR_BARE_KEY.sub(lambda key: f'{key[1]}"{key[2]}"' if key[2] else key[0], text)

@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives import serialization
 from kerolox.client import Unreachable, connect
 from kerolox.client.connection import Connection
 from kerolox.client.security import Security
+from kerolox.node.config.errors import ConfigError
 from kerolox.node.config.model import TlsConfig
 from kerolox.node.config.tls import peer_tls, server_context
-from kerolox.node.config.toml_table import ConfigError
 from kerolox.node.remoting.tls_listener import HANDSHAKE_TIMEOUT_S, MAX_HANDSHAKES
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import RequestCode

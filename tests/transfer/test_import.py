@@ -303,11 +303,12 @@ def test_what_cannot_be_read_is_refused_by_name(old, data, file, content, named)
     assert not data.exists()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_config_files_may_have_passed_through_windows(old, data, encoding):
+def test_config_files_may_have_passed_through_windows(old, data):
     old.put()
     text = '{\r\n"note":"{1:\\"",\r\n"offsetTable":{"T@g":{ 0 : 1 }}}\r\n'
-    (old.path / "config/consumerOffset.json").write_bytes(text.encode(encoding))
+    (old.path / "config/consumerOffset.json").write_bytes(text.encode("utf-16"))
+    assert "save it as UTF-8" in refusal("import", old.path, data)
+    (old.path / "config/consumerOffset.json").write_bytes(text.encode("utf-8-sig"))
     assert imported(old, data)["offsets"] == 1
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from kerolox.node.config.credentials import load_credentials
-from kerolox.node.config.keys import KEYS
+from kerolox.node.config.errors import ConfigError
 from kerolox.node.config.loader import load_config
-from kerolox.node.config.toml_table import ConfigError
+from kerolox.node.config.reader import KEYS
 from tests.access.support import shows_a_secret
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 CREDENTIALS = {
     "peer": 'secret = "s3cr3t"\n',
     "client": '[users.shop]\nsecret = "s3cr3t"\n',
@@ -74,7 +74,6 @@ def test_credentials_on_some_ports_bring_a_warning_about_the_others(load):
         b"two words\r\n\r\n",
         b"  two words \t\r",
         "two words\r\n".encode("utf-8-sig"),
-        "two words\r\n".encode("utf-16"),
         "\xa0two words\u200b\n".encode(),
     ],
 )
@@ -93,10 +92,11 @@ def test_a_secret_reads_the_same_however_it_was_saved(load, tmp_path, monkeypatc
         (b"s3cr3t\nmore\n", "more than one line"),
         (b"s3cr3t\xff", "is not UTF-8"),
         ("s3cr3t".encode("utf-16-le"), "is not UTF-8"),
+        ("s3cr3t\r\n".encode("utf-16"), "is not UTF-8"),
         (b"s3cr3t" * 1000, "is over 4,096 bytes"),
         ("s3cr3té".encode(), "an HTTP header cannot carry"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_unusable_secret_stops_a_node_but_not_a_reader_of_addresses(load, tmp_path, saved, expected):
     if saved:
@@ -139,8 +139,8 @@ def test_an_unusable_secret_stops_a_node_but_not_a_reader_of_addresses(load, tmp
             "tls.key: this is a PEM file's",
         ),
         ("[tls]", "tls.certificate: this key is missing"),
-        ('[tls]\nlisteners = ["clients"]', "did you mean client?"),
-        ("[tls]\nlisteners = []", "tls.listeners: this is empty"),
+        ('[tls]\ncertificate = "c"\nkey = "k"\nlisteners = ["clients"]', "did you mean client?"),
+        ('[tls]\ncertificate = "c"\nkey = "k"\nlisteners = []', "tls.listeners: this is empty"),
     ],
 )
 def test_a_mistake_is_one_line_without_the_secret(load, text, expected):

@@ -4,8 +4,8 @@ import pytest
 
 from kerolox.admin.targets import targets_of
 from kerolox.node.config.credentials import load_credentials
+from kerolox.node.config.errors import ConfigError
 from kerolox.node.config.loader import load_config
-from kerolox.node.config.toml_table import ConfigError
 
 HEAD = '[cluster]\nname = "live"\nsecret = "s"\n[access]\nopen_client_port = true\nfull_token = "t"\n'
 ETCD = '[controller]\nbackend = "etcd"\n'

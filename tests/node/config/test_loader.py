@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerolox.node.config.keys import KEYS
+from kerolox.node.config.errors import ConfigError
 from kerolox.node.config.loader import load_config
-from kerolox.node.config.toml_table import ConfigError
+from kerolox.node.config.reader import KEYS
 from kerolox.node.config.units import format_size, parse_duration, parse_size
 from kerolox.protocol.address import Address
 from kerolox.store.settings import StoreSettings
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SAMPLE = (ROOT / "cluster.toml").read_text()
 SECRET = ('# secret = { file = "secrets/cluster" }', 'secret = "a long random phrase"')
 
@@ -175,12 +175,16 @@ def test_a_mistake_gets_one_line_with_the_file_the_key_and_the_remedy(load, tmp_
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("", "there is no node"),
+        ("", "cluster.name: this key is missing"),
+        ('[cluster]\nname = "c"', "there is no node"),
         (SAMPLE.replace('group = "broker-a"', ""), "no node stores messages"),
         (SAMPLE.replace("data/a", "données").encode("cp1252"), r"line \d+ is not UTF-8"),
         (SAMPLE.encode("utf-16-le"), "save the file as UTF-8"),
+        (SAMPLE.replace("\n", "\r\n").encode("utf-16"), "line 1 is not UTF-8 text.*save the file as UTF-8"),
+        (f"# Réglages\n{SAMPLE}".encode("cp1252"), "line 1 is not UTF-8"),
+        (SAMPLE.replace('name = "demo"', 'name\xa0= "demo"'), r"line 9, .*remove the character U\+00A0"),
         ("a = " + "[" * 5000, "too deeply nested"),
-        ("#" * 2**21, "over 1 MiB"),
+        ("#" * 2**21, "over 1,048,576 bytes"),
     ],
     ids=lambda value: None if len(value) < 40 else "",
 )
@@ -198,11 +202,8 @@ def test_a_missing_file_or_a_folder_says_so(tmp_path):
 
 SAVED_AS = {
     "bom": SAMPLE.encode("utf-8-sig"),
-    "utf-16": SAMPLE.replace("\n", "\r\n").encode("utf-16"),
     "crlf": SAMPLE.replace("\n", "\r\n"),
     "cr": SAMPLE.replace("\n", "\r"),
-    "no-break spaces": SAMPLE.replace(" = ", "\xa0=\u200b\xa0").replace("\n", "\n\xa0\t"),
-    "a windows comment": f"# Réglages de l’équipe\n{SAMPLE}".encode("cp1252"),
     "single quotes": SAMPLE.replace('"', "'"),
 }
 
@@ -213,7 +214,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, form):
 
 
 @pytest.mark.parametrize("written", [r'"a#\"{}b"', "'a#\"{}b'", '"""\na#"{}b"""', "'''\na#\"{}b'''"])
-def test_tidying_never_changes_a_value(load, written):
+def test_a_secret_is_taken_as_it_is_written(load, written):
     cluster = load(SECRET, ('"a long random phrase"', written.format("\xa0") + ' # it\'s "quoted"'))
     assert cluster.secret.reveal() == 'a#"\xa0b'
 
