@@ -12,10 +12,12 @@ import mmap
 import os
 import shutil
 import signal
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
 from typing import Protocol
+
+from kerolox.store.aio import AioSync
 
 MAX_SEPARATE_SYNCS = 64  # Past this, one sync of the whole file system is cheaper.
 
@@ -63,6 +65,10 @@ class File:
 
     def sync(self) -> None:
         os.fdatasync(self._descriptor)
+
+    def start_sync(self, aio: AioSync) -> bool:
+        """Sync without blocking, or return False."""
+        return aio.start(self._descriptor)
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -115,6 +121,10 @@ class File:
 
 
 class Disk:
+    def new_aio(self, on_done: Callable[[OSError | None], None]) -> AioSync | None:
+        """None for a disk that only threads can sync."""
+        return AioSync(on_done)
+
     def open(self, path: Path, *, create: bool = False) -> File:
         return File(os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o640))
 

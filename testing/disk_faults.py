@@ -42,7 +42,9 @@ def stalled_fsync(cluster: LocalCluster, name: str) -> AbstractContextManager[No
 def _tampering(cluster: LocalCluster, name: str, injection: str) -> Iterator[None]:
     node, log_path = cluster[name], cluster.directory / "strace.log"
     status = Path(f"/proc/{node.pid}/status")
-    options = ["-f", "-qq", "-o", os.devnull, "-e", f"trace={_SYNCS}", "-e", f"inject={_SYNCS}:{injection}"]
+    options = ["-f", "-qq", "-o", os.devnull, "-e", f"trace={_SYNCS},io_submit"]
+    # strace cannot reach a sync that the kernel runs in the background. Refused that, a node calls fdatasync.
+    options += ["-e", "inject=io_submit:error=EAGAIN", "-e", f"inject={_SYNCS}:{injection}"]
     tracer = cluster._processes.spawn(["strace", *options, "-p", str(node.pid)], log_path)
     try:
         deadline = time.monotonic() + _ATTACH_TIMEOUT_S

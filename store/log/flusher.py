@@ -1,8 +1,8 @@
 """Write to the log's open segments, and sync them as a group commit.
 
 Invariant: every byte below `durable_end` is synced, and so is the name of its segment.
-One fsync is in flight at a time, on a worker that does nothing else. The next covers all
-that was written meanwhile.
+One sync is in flight at a time, and the next covers all that was written meanwhile. The kernel runs the
+usual one, of one file, by itself. Any other goes to a worker that does nothing else.
 """
 
 import asyncio
@@ -29,6 +29,7 @@ class Flusher:
         self._health = health
         self._on_durable = on_durable
         self._loop = asyncio.get_running_loop()
+        self._aio = segments.disk.new_aio(self._finish_sync)
         self._files: dict[int, File] = {}  # By segment start: all that may hold unsynced bytes.
         self._has_new_file = False
         self._written_end = self._zeroed_end = self._syncing_end = end
@@ -69,6 +70,9 @@ class Flusher:
             self._settled.clear()
             await self._settled.wait()
         self._close_below(None)
+        if self._aio:
+            self._worker.run(self._aio.close())
+            self._aio = None
 
     def _open(self, start: int) -> File:
         file = self._files[start] = self._segments.open(start)
@@ -77,6 +81,11 @@ class Flusher:
 
     def _start_sync(self) -> None:
         files, has_new_file = list(self._files.values()), self._has_new_file
+        self._has_new_file = False
+        self._syncing_end = self._written_end
+        self.sync_started_at = self._loop.time()
+        if self._aio and len(files) == 1 and not has_new_file and files[0].start_sync(self._aio):
+            return
 
         def sync() -> None:
             for file in files:
@@ -84,15 +93,12 @@ class Flusher:
             if has_new_file:
                 self._segments.disk.sync_directory(self._segments.folder)
 
-        self._has_new_file = False
-        self._syncing_end = self._written_end
-        self.sync_started_at = self._loop.time()
-        self._worker.run(sync).add_done_callback(self._finish_sync)
+        self._worker.run(sync).add_done_callback(lambda job: self._finish_sync(job.exception()))
 
-    def _finish_sync(self, job: asyncio.Future[None]) -> None:
+    def _finish_sync(self, error: BaseException | None) -> None:
         self.sync_started_at = None
         self._settled.set()
-        if error := job.exception():
+        if error:
             self._health.fail("syncing the log", error)
         if self._health.error:
             return

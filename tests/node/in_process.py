@@ -28,6 +28,9 @@ class GatedDisk(Disk):
         self.gate.set()
         self.full = False
 
+    def new_aio(self, on_done):
+        return None
+
     def open(self, path, *, create=False):
         file = super().open(path, create=create)
         if path.parent.name == "commitlog":

@@ -284,6 +284,9 @@ class SimulatedDisk(Disk):
         capacity = self._size_bytes if self.capacity_bytes is None else self.capacity_bytes
         return max(0, capacity - self.used_bytes())
 
+    def new_aio(self, on_done):
+        return None
+
     def open(self, path, *, create=False):
         self.before_call("open", path)
         parent = self._find(path.parent)
