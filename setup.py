@@ -22,8 +22,8 @@ from setuptools.errors import CCompilerError
 
 kernel = SimpleNamespace(**runpy.run_path("protocol/kernel.py"))
 
-DIRECTIVES = {"language_level": 3, "annotation_typing": False, "infer_types": True}
-C_FLAGS = ["-O2", "-g0", "-fwrapv", *shlex.split(os.environ.get("CFLAGS", ""))]  # The last flag wins.
+DIRECTIVES = {"language_level": 3, "annotation_typing": False, "infer_types": True, "warn.unreachable": False}
+C_FLAGS = ["-O3", "-g0", "-fwrapv", *shlex.split(os.environ.get("CFLAGS", ""))]  # The last flag wins.
 JOBS = os.cpu_count() or 1
 NEEDS = {
     "stdlib.h": kernel.Interpreted("no C compiler", "get one (`apt install gcc python3-dev`)"),

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 ctypedef uint32_t (*Crc32)(uint32_t, const unsigned char*, size_t) noexcept nogil
 cdef Crc32 _crc32
@@ -20,6 +20,7 @@ cdef class Bytes:
     @cython.locals(value=int64_t)
     cpdef int64_t read_int(self, Py_ssize_t at, int width) except? -1 nogil
     cpdef bytes cut(self, Py_ssize_t start, Py_ssize_t end)
+    cpdef str text(self, Py_ssize_t start, Py_ssize_t end)
     cpdef bint has(self, bytes word, Py_ssize_t at) except -1
     cpdef Py_ssize_t find(self, bytes word, Py_ssize_t start, Py_ssize_t end) except -2
     cpdef int64_t crc(self, Py_ssize_t start, Py_ssize_t end) except -1 nogil
@@ -40,3 +41,9 @@ cdef class Builder:
     cpdef int64_t crc_from(self, Py_ssize_t start) except -1
     cpdef bytes take(self)
     cdef unsigned char* _extend(self, Py_ssize_t size) except NULL
+
+
+@cython.locals(word=uint64_t, index=int)
+cdef uint64_t _load(unsigned char* source) noexcept nogil
+@cython.locals(index=int)
+cdef void _store(unsigned char* target, uint64_t word) noexcept

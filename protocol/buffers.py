@@ -16,6 +16,7 @@ if cython.compiled:
     from cython.cimports.cpython.buffer import PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
     from cython.cimports.cpython.bytearray import PyByteArray_AS_STRING, PyByteArray_Resize
     from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
+    from cython.cimports.cpython.unicode import PyUnicode_DecodeUTF8
     from cython.cimports.libc.string import memchr, memcmp, memcpy
 
     # The very function that `zlib_ng.crc32` wraps, so that a checksum needs no object and no GIL.
@@ -68,7 +69,10 @@ class Bytes:
         if not 0 <= at <= self.size - width:
             raise IndexError("a number lies outside its buffer")
         if cython.compiled:
-            value: int = cython.cast(cython.schar, self._start[at])
+            if at <= self.size - 8:  # One load, whatever the width.
+                value: int = cython.cast(cython.longlong, _load(self._start + at))
+                return value >> (64 - 8 * width)
+            value = cython.cast(cython.schar, self._start[at])
             for index in range(at + 1, at + width):
                 value = value * 256 + self._start[index]
             return value
@@ -83,6 +87,16 @@ class Bytes:
             )
             return piece
         return bytes(self._start[start:end])
+
+    def text(self, start: int, end: int) -> str:
+        """Raises UnicodeDecodeError unless it is UTF-8."""
+        self.check(start, end)
+        if cython.compiled:
+            text: str = PyUnicode_DecodeUTF8(
+                cython.cast(cython.p_char, self._start + start), end - start, cython.NULL
+            )
+            return text
+        return str(self._start[start:end], "utf-8")
 
     def has(self, word: bytes, at: int) -> bool:
         if not 0 <= at <= self.size - len(word):
@@ -141,10 +155,8 @@ class Builder:
     def add_number(self, value: int, width: int) -> None:
         """The lowest `width` bytes, in two's complement."""
         if cython.compiled:
-            target = self._extend(width)
-            for index in range(width):
-                target[width - 1 - index] = value & 0xFF
-                value >>= 8
+            _store(self._extend(8), cython.cast(cython.ulonglong, value) << (64 - 8 * width))
+            self.size -= 8 - width  # One store, whatever the width.
         else:
             self._data += (value & _MASKS[width]).to_bytes(width)
             self.size += width
@@ -186,6 +198,19 @@ class Builder:
             )
         self.size += size
         return self._start + self.size - size
+
+
+def _load(source: Any) -> int:
+    """Compiled only. C compilers make one instruction of this loop, and of the next."""
+    word = 0
+    for index in range(8):
+        word = word << 8 | source[index]
+    return word
+
+
+def _store(target: Any, word: int) -> None:
+    for index in range(8):
+        target[index] = word >> (56 - 8 * index) & 0xFF
 
 
 _MASKS = [2 ** (8 * width) - 1 for width in range(9)]
