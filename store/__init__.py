@@ -1,6 +1,6 @@
 """The CommitLog and all that is derived from it. docs/storage.md tells how it works.
 
-Names load on first use, so that reading `StoreSettings` does not cost an import of numpy.
+Names load on first use, so that reading `StoreSettings` does not cost an import of asyncio.
 """
 
 from importlib import import_module

@@ -1,9 +1,8 @@
-"""Put the parts of an open store together, start them and stop them. A reset makes a new set."""
+"""Put the components of an open store together, start them and stop them. A reset makes a new set."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
 from kerolox.store.health import Health, Tasks
 from kerolox.store.host import Host
 from kerolox.store.log.commit_log import Log
@@ -14,17 +13,15 @@ from kerolox.store.log.space import Space
 from kerolox.store.settings import StoreSettings
 from kerolox.store.upkeep.reclaim import Reclaimer
 from kerolox.store.upkeep.scrub import Scrubber
+from kerolox.store.views.catalog import Views
 from kerolox.store.views.checkpoint import Checkpointer
 from kerolox.store.views.dispatch import Dispatcher
-from kerolox.store.views.index import Index
-from kerolox.store.views.index_files import IndexFiles
 from kerolox.store.views.lookup import Lookup
-from kerolox.store.views.parked_file import Extent, ParkedFile
 from kerolox.store.views.parked_reader import ParkedReader
-from kerolox.store.views.queue_files import QueueFiles, QueueKey
 from kerolox.store.views.reader import Reader
 from kerolox.store.views.rebuild import Rebuilder
 from kerolox.store.views.reput import Reput
+from kerolox.store.views.scan import QueueKey
 from kerolox.store.workers import Workers
 
 Progress = Callable[[str, int, int], None]
@@ -37,11 +34,12 @@ class Hooks(NamedTuple):
     fetcher: Callable[[], Fetch | None]
 
 
-class Parts:
+class Components:
     def __init__(
         self,
         segments: Segments,
         recovered: Recovered,
+        views: Views,
         disk_bytes: int,
         settings: StoreSettings,
         host: Host,
@@ -49,35 +47,22 @@ class Parts:
         health: Health,
         hooks: Hooks,
     ) -> None:
-        disk, path, saved = host.disk, segments.folder.parent, recovered.checkpoint
         self._settings, self._host, self._workers, self._hooks = settings, host, workers, hooks
-        self._is_rebuild = saved is None
+        self._is_rebuild = recovered.checkpoint is None
         self.suspects = recovered.suspects
         self.tasks = tasks = Tasks(health)
         space = Space(segments, settings, disk_bytes, workers.log, health)
-        self.log = log = Log(
-            segments, recovered.marks, space, settings.hot_bytes, workers, health, self._follow_durable_end
-        )
-        index = None
-        if settings.index:
-            index_files = IndexFiles(disk, path / INDEX_FOLDER, settings, saved["index"] if saved else ())
-            index = Index(index_files, workers.index, health)
-        self.dispatcher = dispatcher = Dispatcher(
-            segments.size_bytes, log.start, index, saved, recovered.parked
-        )
-        files = QueueFiles(disk, path / QUEUES_FOLDER, settings.queue_file_entries)
+        self.log = log = Log(segments, recovered.marks, space, workers, health, self._follow_durable_end)
+        self.dispatcher = dispatcher = Dispatcher(views, segments.size_bytes, log.start, recovered.checkpoint)
         self.repair = repair = LogRepair(log, health, hooks.fetcher, hooks.on_mended)
-        parked_file = ParkedFile(disk, path, Extent.of(saved))
-        self.checkpointer = Checkpointer(
-            log, dispatcher, files, parked_file, settings, workers.queues, health
-        )
+        self.checkpointer = Checkpointer(log, dispatcher, settings, workers.queues, health)
         self.reput = Reput(log, dispatcher, self.checkpointer, repair, health, tasks, hooks.on_dispatched)
-        rebuilder = Rebuilder(log, repair, dispatcher, files, workers.queues, health, tasks, hooks.on_mended)
-        self.reader = Reader(log, dispatcher, files, repair, rebuilder)
+        rebuilder = Rebuilder(log, repair, dispatcher, health, tasks, hooks.on_mended)
+        self.reader = Reader(log, dispatcher, repair, rebuilder)
         self.lookup = Lookup(log, dispatcher, self.reader, repair, rebuilder)
         self.parked_reader = ParkedReader(log, dispatcher, repair, self.lookup)
         self._reclaimer = Reclaimer(log, dispatcher, self.checkpointer, rebuilder)
-        self._scrubber = Scrubber(log, dispatcher, files, repair, rebuilder)
+        self._scrubber = Scrubber(log, dispatcher, repair, rebuilder)
 
     async def start(self, report: RecoveryReport, on_progress: Progress | None) -> None:
         """Dispatch what is confirmed, and check the rest. Damage is only noted: no replica is known yet."""

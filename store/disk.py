@@ -12,6 +12,7 @@ import mmap
 import os
 import shutil
 import signal
+import weakref
 from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
@@ -23,6 +24,13 @@ MAX_SEPARATE_SYNCS = 64  # Past this, one sync of the whole file system is cheap
 
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _libc = ctypes.CDLL(None, use_errno=True)
+# These never wait for the disk, and the event loop must not lose the GIL over them.
+_memory = ctypes.PyDLL(None, use_errno=True)
+_memory.mmap.restype = ctypes.c_ssize_t
+_memory.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_memory.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_memory.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+_AnyMemory = ctypes.c_ubyte * 2**40
 
 
 def is_full(error: OSError) -> bool:
@@ -44,11 +52,40 @@ def _last_error() -> OSError:
 
 
 class Mapping(Protocol):
-    """A read-only view of a file, which shows later writes too."""
+    """A read-only view of part of a file, which shows later writes too."""
 
-    def __getitem__(self, span: slice, /) -> bytes: ...
+    def resident(self, position: int, size: int) -> bytes | memoryview:
+        """As many of these bytes, from the first on, as can be read without waiting for the disk."""
 
-    def close(self) -> None: ...
+
+class _KernelMapping:
+    """Python's own `mmap` does not tell its address. This one ends with the last view of its bytes."""
+
+    def __init__(self, descriptor: int, position: int, size: int) -> None:
+        self._lead_bytes = position % mmap.PAGESIZE
+        size += self._lead_bytes
+        self._address = _memory.mmap(
+            None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, position - self._lead_bytes
+        )
+        if self._address == -1:
+            raise _last_error()
+        memory = _AnyMemory.from_address(self._address)
+        weakref.finalize(memory, _memory.munmap, self._address, size).atexit = False
+        self._bytes = memoryview(memory).cast("B")[:size].toreadonly()
+        self._flags = bytearray(size // mmap.PAGESIZE + 1)  # One for each page.
+        self._flags_address = ctypes.addressof(ctypes.c_char.from_buffer(self._flags))
+
+    def resident(self, position: int, size: int) -> bytes | memoryview:
+        start = position + self._lead_bytes
+        end, first = min(start + size, len(self._bytes)), start - start % mmap.PAGESIZE
+        if not 0 <= start < end:
+            return b""
+        if _memory.mincore(self._address + first, end - first, self._flags_address):
+            raise _last_error()
+        absent = self._flags.find(
+            0, 0, -((first - end) // mmap.PAGESIZE)
+        )  # As is any page past the file's end.
+        return self._bytes[start : end if absent < 0 else first + absent * mmap.PAGESIZE]
 
 
 class File:
@@ -93,8 +130,9 @@ class File:
             if ctypes.get_errno() != errno.EINTR:
                 raise _last_error()
 
-    def map(self) -> Mapping:
-        return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+    def map(self, position: int, size: int) -> Mapping:
+        """It holds no descriptor, and outlives this file."""
+        return _KernelMapping(self._descriptor, position, size)
 
     def is_orphan(self) -> bool:
         """Whether it has no name and no other reader, such as a backup's link or copy. In doubt, no."""

@@ -29,7 +29,7 @@ from kerolox.store.log.parked_records import (
 from kerolox.store.log.writer import Writer
 from kerolox.store.views.dispatch import Dispatcher
 from kerolox.store.views.parked_reader import ParkedReader
-from kerolox.store.views.parked_table import Row, topic_code
+from kerolox.store.views.parked_rows import Row, topic_code
 
 GROWTH_BYTES = 512  # Later copies have other marks, topics and hosts, and must still fit.
 LIGHT_OFFSET_BYTES = 20  # Delivery adds an offset for each light queue.

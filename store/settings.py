@@ -20,4 +20,3 @@ class StoreSettings:
     checkpoint_interval_bytes: int = 64 * 2**20  # Bounds the log that start-up reads.
     retention_interval_ms: int = 10_000
     scrub_interval_ms: int = 10_000
-    hot_bytes: int = 256 * 2**20  # This much of the log's end is taken to be in the page cache.

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from kerolox.store import directory
-from kerolox.store.components import Hooks, Parts, Progress
+from kerolox.store.components import Components, Hooks, Progress
 from kerolox.store.disk import File
 from kerolox.store.errors import DamagedLog, Expired, StoreError
 from kerolox.store.health import Health
@@ -21,7 +21,7 @@ from kerolox.store.log.chunks import Chunk
 from kerolox.store.log.marks import Marks
 from kerolox.store.log.origin import Origin, write_origin
 from kerolox.store.log.parked_records import Outcome, Parked
-from kerolox.store.log.recovery import RecoveryReport, recover
+from kerolox.store.log.recovery import RecoveryReport, checkpoint_file, recover
 from kerolox.store.log.repair import Fetch, Unconfirmed
 from kerolox.store.log.segments import Segments, file_name
 from kerolox.store.log.tables import State
@@ -29,10 +29,10 @@ from kerolox.store.log.writer import Writer
 from kerolox.store.parking import Parking
 from kerolox.store.settings import StoreSettings
 from kerolox.store.upkeep.retention import retain
-from kerolox.store.views.checkpoint import checkpoint_file
+from kerolox.store.views.catalog import make_views, open_views
+from kerolox.store.views.parked import ParkedTable
 from kerolox.store.views.parked_reader import ParkedReader
-from kerolox.store.views.parked_table import ParkedTable
-from kerolox.store.views.reader import Pulled
+from kerolox.store.views.reader import Pulled, Wanted
 from kerolox.store.workers import Workers
 
 logger = logging.getLogger("kerolox.store")
@@ -42,7 +42,7 @@ class Store:
     directory_id: str
     origin: Origin | None
     parking: Parking  # Comes and goes with the writer.
-    _parts: Parts
+    _components: Components
 
     def __init__(self, path: Path, settings: StoreSettings, host: Host) -> None:
         """Use `Store.open`."""
@@ -89,7 +89,7 @@ class Store:
             if self._closed:
                 return
             try:
-                if not self._health.error and not self._parts.log.closed:
+                if not self._health.error and not self._components.log.closed:
                     await self._stop_cleanly()
             except (OSError, StoreError) as error:
                 self._health.fail("closing the store", error)
@@ -98,75 +98,77 @@ class Store:
 
     @property
     def log_start(self) -> int:
-        return self._parts.log.start
+        return self._components.log.start
 
     @property
     def log_end(self) -> int:
-        return self._parts.log.end
+        return self._components.log.end
 
     @property
     def durable_end(self) -> int:
-        return self._parts.log.flusher.durable_end
+        return self._components.log.flusher.durable_end
 
     @property
     def confirmed(self) -> int:
-        return self._parts.log.confirmed
+        return self._components.log.confirmed
 
     @property
     def dispatched(self) -> int:
-        return self._parts.dispatcher.offset
+        return self._components.dispatcher.offset
 
     @property
     def newest_ms(self) -> int:
         """When the last dispatched record was stored, or 0."""
-        return self._parts.dispatcher.last_store_ms
+        return self._components.dispatcher.last_store_ms
 
     @property
     def nearly_full(self) -> bool:
-        return self._parts.log.space.nearly_full
+        return self._components.log.space.nearly_full
 
     @property
     def sync_started_at(self) -> float | None:
         """The event loop's time at which the fsync now in flight began."""
-        return self._parts.log.flusher.sync_started_at
+        return self._components.log.flusher.sync_started_at
 
     @property
     def known_damage(self) -> list[int]:
         """Where each range starts in which `open` found damage that is not yet mended, in order."""
-        return sorted(start for start, _ in self._parts.suspects)
+        return sorted(start for start, _ in self._components.suspects)
 
     @property
     def state(self) -> State:
-        return self._parts.dispatcher.state
+        return self._components.dispatcher.state
 
     @property
     def parked(self) -> ParkedTable:
-        return self._parts.dispatcher.parked
+        return self._components.dispatcher.parked
 
     @property
     def parked_reader(self) -> ParkedReader:
-        return self._parts.parked_reader
+        return self._components.parked_reader
 
     # Writing
 
     def begin_writing(self, store_host: bytes) -> Writer:
-        parts = self._parts
+        components = self._components
         self._check_follows()
         if self.dispatched != self.log_end:
             raise StoreError(
                 f"cannot write at {self.log_end:,} before reput, at {self.dispatched:,}, is there"
             )
-        settings, dispatcher = self.settings, parts.dispatcher
+        settings, dispatcher = self.settings, components.dispatcher
         next_offsets: dict[str, dict[int, int]] = {}
         for queue in dispatcher.queues:
             next_offsets.setdefault(queue.key[0], {})[queue.key[1]] = queue.max
         state = State(dispatcher.state.copy_tables())
         writer = self._writer = Writer(
-            parts.log, next_offsets, state, dispatcher.last_store_ms, store_host, self._host.wall_ms
+            components.log, next_offsets, state, dispatcher.last_store_ms, store_host, self._host.wall_ms
         )
-        self.parking = Parking(writer, dispatcher, parts.parked_reader, settings.segment_size_bytes)
-        retention = retain(writer, self.parking, dispatcher, parts.log.space, settings, self._host.wall_ms)
-        parts.tasks.start("retention", retention)
+        self.parking = Parking(writer, dispatcher, components.parked_reader, settings.segment_size_bytes)
+        retention = retain(
+            writer, self.parking, dispatcher, components.log.space, settings, self._host.wall_ms
+        )
+        components.tasks.start("retention", retention)
         return writer
 
     async def adopt(self, origin: Origin) -> None:
@@ -180,7 +182,7 @@ class Store:
 
     def append_copy(self, chunk: Chunk) -> None:
         """Append a master's bytes, after verifying every record."""
-        log = self._parts.log
+        log = self._components.log
         self._check_follows()
         if chunk.offset != log.end:
             raise StoreError(f"cannot append bytes for offset {chunk.offset:,}: the log ends at {log.end:,}")
@@ -195,23 +197,23 @@ class Store:
 
     def confirm(self, offset: int) -> None:
         """Let readers see the log up to this record boundary, or up to its present end if that is less."""
-        log = self._parts.log
+        log = self._components.log
         offset = min(offset, log.end)
         if offset > log.confirmed and not log.closed:
             log.confirmed = offset
             log.marks.save_soon()
-            self._parts.reput.advance()
+            self._components.reput.advance()
 
     async def sync(self) -> None:
-        await self._parts.log.flusher.sync()
+        await self._components.log.flusher.sync()
 
     async def truncate(self, offset: int) -> Path | None:
         """Durably cut the unconfirmed tail, and return the file that it is set aside in."""
         async with self._exclusive:
             self._check_follows()
             name = f"{file_name(offset)}-{self._host.random_id()}"
-            saved = await self._parts.log.truncate(offset, self.path / directory.DISCARDED_FOLDER / name)
-            self._parts.forget_suspects_from(offset)
+            saved = await self._components.log.truncate(offset, self.path / directory.DISCARDED_FOLDER / name)
+            self._components.forget_suspects_from(offset)
             return saved
 
     async def set_aside(self, offset: int) -> Path:
@@ -234,7 +236,7 @@ class Store:
         """Cut the log even below its confirm offset, and derive everything again from what is left."""
         async with self._exclusive:
             self._check_follows()
-            old = self._parts
+            old = self._components
             await old.stop()
             try:
                 # In this order, a crash leaves either the whole log, or the rest as an unconfirmed tail.
@@ -252,7 +254,7 @@ class Store:
             raise StoreError(f"a log cannot start at {log_start:,}, which is not the start of a segment")
         async with self._exclusive:
             self._check_follows()
-            old = self._parts
+            old = self._components
             await old.stop()
             try:
                 await old.log.marks.save(Marks(log_start, log_start, log_start, resetting=True))
@@ -264,23 +266,23 @@ class Store:
     async def mend_known_damage(self) -> None:
         """Mend what `open` found. Until then, or until a cut removes the damage, reput stands still."""
         async with self._mending:
-            await self._parts.mend_suspects()
+            await self._components.mend_suspects()
 
     # Reading for replicas
 
     async def read_chunk(self, offset: int, max_bytes: int) -> Chunk:
         """Verified records from this offset, at least one, synced or not."""
-        return await self._parts.repair.read_chunk(offset, max_bytes, self.log_end)
+        return await self._components.repair.read_chunk(offset, max_bytes, self.log_end, stream=True)
 
     async def read_raw(self, offset: int, size: int) -> bytes | None:
         """Unverified bytes for a peer's repair, if all are durable and still kept. Perhaps `Unconfirmed`."""
-        log, segments = self._parts.log, self._segments
+        log, segments = self._components.log, self._segments
         if size <= 0 or not log.start <= offset <= max(log.confirmed, self.durable_end) - size:
             return None
         kind = bytes if offset + size <= log.confirmed else Unconfirmed
         try:
             pieces = await log.read(
-                lambda: [segments.read(*at) for at in segments.pieces(offset, offset + size)]
+                lambda: [segments.read(*at) for at in segments.pieces(offset, offset + size)], stream=True
             )
         except Expired:
             return None
@@ -290,7 +292,7 @@ class Store:
     # Reading for clients
 
     def queue_range(self, topic: str, queue_id: int) -> tuple[int, int]:
-        queue = self._parts.dispatcher.queues.by_key.get((topic, queue_id))
+        queue = self._components.dispatcher.queues.by_key.get((topic, queue_id))
         return (queue.min, queue.max) if queue else (0, 0)
 
     def pull_hot(
@@ -304,8 +306,8 @@ class Store:
         stand_ins: bool = False,
     ) -> Pulled | None:
         """Pull without waiting, or return None if that takes `pull`."""
-        return self._parts.reader.pull_hot(
-            topic, queue_id, queue_offset, max_messages, max_bytes, tags, stand_ins
+        return self._components.reader.pull_hot(
+            topic, queue_id, queue_offset, Wanted(max_messages, max_bytes, tags, stand_ins)
         )
 
     async def pull(
@@ -319,19 +321,19 @@ class Store:
         stand_ins: bool = False,
     ) -> Pulled:
         """The first match goes out whatever its size. The scan is bounded, so there may be none."""
-        return await self._parts.reader.pull(
-            topic, queue_id, queue_offset, max_messages, max_bytes, tags, stand_ins
+        return await self._components.reader.pull(
+            topic, queue_id, queue_offset, Wanted(max_messages, max_bytes, tags, stand_ins)
         )
 
     async def offset_at_time(self, topic: str, queue_id: int, time_ms: int, upper: bool = False) -> int:
         """The first entry at or after the time, or max. With `upper`, the last at or before it, or min."""
-        return await self._parts.lookup.offset_at_time(topic, queue_id, time_ms, upper)
+        return await self._components.lookup.offset_at_time(topic, queue_id, time_ms, upper)
 
     async def store_time(self, topic: str, queue_id: int, queue_offset: int) -> int | None:
-        return await self._parts.lookup.store_time(topic, queue_id, queue_offset)
+        return await self._components.lookup.store_time(topic, queue_id, queue_offset)
 
     async def find_by_offset(self, log_offset: int) -> bytes | None:
-        return await self._parts.lookup.by_offset(log_offset)
+        return await self._components.lookup.by_offset(log_offset)
 
     async def find_by_key(
         self,
@@ -346,7 +348,7 @@ class Store:
         before: int | None = None,
     ) -> list[bytes]:
         """Newest first, below the log offset `before`. With `unique`, only UNIQ_KEY counts as a key."""
-        return await self._parts.lookup.by_key(
+        return await self._components.lookup.by_key(
             topic, key, (begin_ms, end_ms), limit, max_bytes, unique, before
         )
 
@@ -365,7 +367,7 @@ class Store:
         return await self.parked_reader.outcome(ticket, unique_key)
 
     def _check_follows(self) -> None:
-        self._parts.log.check_writable()
+        self._components.log.check_writable()
         if self._writer and not self._writer.closed:
             raise StoreError("the store has an open writer. Close it first.")
 
@@ -375,8 +377,14 @@ class Store:
 
     async def _recover(self, report: RecoveryReport, on_progress: Progress | None) -> None:
         segments, host, workers = self._segments, self._host, self._workers
-        recovered = await workers.log.run(lambda: recover(segments, self.settings, report))
-        self.origin = recovered.origin
+        recovered = await workers.log.run(lambda: recover(segments, report))
+        self.origin, marks = recovered.origin, recovered.marks
+        views = make_views(segments, self.settings, workers, self._health)
+        opening = (views, recovered.checkpoint, marks.log_start, self.settings, host.disk, self.path)
+        if fault := await workers.log.run(lambda: open_views(*opening)):
+            recovered = recovered._replace(checkpoint=None)
+            if marks.confirmed > marks.log_start:
+                report.notes.append(f"Rebuilt the queues and the index from the log, since {fault}.")
         disk_bytes = await workers.log.run(lambda: host.disk.total_bytes(self.path))
         hooks = Hooks(
             on_durable=lambda: self.on_durable(),
@@ -384,22 +392,22 @@ class Store:
             on_mended=self._report_mended,
             fetcher=lambda: self.fetch_from_replica,
         )
-        self._parts = Parts(
-            segments, recovered, disk_bytes, self.settings, host, workers, self._health, hooks
+        self._components = Components(
+            segments, recovered, views, disk_bytes, self.settings, host, workers, self._health, hooks
         )
-        await self._parts.start(report, on_progress)
+        await self._components.start(report, on_progress)
 
     def _report_mended(self, what: str) -> None:
         logger.warning("%s", what)
         self.on_damage_mended(what)
 
     async def _stop_cleanly(self) -> None:
-        parts, log = self._parts, self._parts.log
+        components, log = self._components, self._components.log
         if self._writer:
             self._writer.close()
         await log.flusher.sync()
-        await parts.checkpointer.save(complete=True)
-        await parts.stop()
+        await components.checkpointer.save(complete=True)
+        await components.stop()
         await self._workers.log.run(lambda: self._segments.erase_from(log.end))
         await log.marks.save(log.current_marks()._replace(clean=True))
 
@@ -409,8 +417,8 @@ class Store:
         try:
             if self._writer:
                 self._writer.close()
-            if hasattr(self, "_parts"):
-                await self._parts.stop()
+            if hasattr(self, "_components"):
+                await self._components.stop()
             await self._workers.drain()
         finally:
             self._workers.close()

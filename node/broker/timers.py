@@ -16,7 +16,7 @@ from kerolox.protocol.codes import ResponseCode
 from kerolox.store import DamagedLog, StoreError
 from kerolox.store.log.parked_records import Kind, Parked
 from kerolox.store.views.parked_reader import MAX_BATCH_BYTES, MAX_BATCH_ROWS
-from kerolox.store.views.parked_table import Row
+from kerolox.store.views.parked_rows import Row
 
 log = logging.getLogger("kerolox.node")
 

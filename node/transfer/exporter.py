@@ -26,20 +26,21 @@ from kerolox.node.transfer.rocketmq_tables import offsets_of, write_tables
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.limits import MAX_TOPIC_LENGTH, RETRY_PREFIX
 from kerolox.protocol.record import Record, decode_record
-from kerolox.store import STATE_TOPIC, Chunk, DamagedLog, DropQueues, StoreSettings
+from kerolox.store import STATE_TOPIC, Chunk, DamagedLog, StoreSettings
 from kerolox.store.components import Progress
 from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
 from kerolox.store.disk import Disk
-from kerolox.store.log.chunks import VOID, body_of, heads, is_stand_in
-from kerolox.store.log.parked_records import MARK_PREFIX, PARKED_TOPIC, Kind, Message, Parked, is_marked
-from kerolox.store.log.tables import decode_operations
+from kerolox.store.log.chunks import VOID, heads, is_stand_in
+from kerolox.store.log.parked_records import PARKED_TOPIC, Kind, Message, Parked
 from kerolox.store.tools.entries import Entries
 from kerolox.store.tools.folders import building
-from kerolox.store.tools.stopped import NO_LIMIT, Stopped, open_stopped
+from kerolox.store.tools.stopped import Stopped, open_stopped
 from kerolox.store.tools.walk import Ending, intact_chunks, place
 from kerolox.store.views.index_files import IndexFiles
-from kerolox.store.views.parked_table import ParkedTable
-from kerolox.store.views.queue_files import ENTRY, QueueFiles, QueueKey, Run
+from kerolox.store.views.parked import ParkedTable
+from kerolox.store.views.queue_entries import encode_entry
+from kerolox.store.views.queue_files import QueueFiles, Run
+from kerolox.store.views.scan import QueueKey, Scanner
 
 _OURS = (STATE_TOPIC.encode(), PARKED_TOPIC.encode())
 _LONG_NAME = re.compile(r"[A-Za-z0-9%|_+-]{1,255}")
@@ -76,41 +77,36 @@ class _Exporter:
         self._ending = ending
         self._dropped_at = {topic.encode(): offset for topic, offset in ending.dropped_at.items()}
         self._log = NewLog(work, store.segments.size_bytes, store.start)
-        self._entries = Entries(
-            store.segments.size_bytes,
-            ending.dropped_at | dict.fromkeys((STATE_TOPIC, PARKED_TOPIC), NO_LIMIT),
-        )
+        self._scanner = Scanner(store.segments.size_bytes, with_keys=True)
+        self._entries = Entries({})  # What is ours or was dropped has become void.
         self._parked = ParkedTable()
         for name in (QUEUES_FOLDER, INDEX_FOLDER):
             (work / name).mkdir()
         defaults = StoreSettings()  # Which are RocketMQ's.
         self._queues = QueueFiles(Disk(), work / QUEUES_FOLDER, defaults.queue_file_entries)
-        self._index = IndexFiles(Disk(), work / INDEX_FOLDER, defaults, ())
+        self._index = IndexFiles(Disk(), work / INDEX_FOLDER, defaults)
         self._records = self._stand_ins = self._newest_ms = 0
         self._notes: list[str] = []
 
     def copy(self, chunk: Chunk) -> None:
         data, dropped_at = bytearray(chunk.data), self._dropped_at
-        for at, size, topic, _, _, store_ms, properties in heads(chunk, self._store.segments.size_bytes):
+        for scan in self._scanner.scan_all(chunk):
+            self._parked.apply(scan)
+        for at, size, topic, _, _, store_ms, _ in heads(chunk, self._store.segments.size_bytes):
             offset, self._newest_ms = chunk.offset + at, store_ms
-            if topic == _OURS[0]:
-                for operation in decode_operations(body_of(chunk.data, at)):
-                    if isinstance(operation, DropQueues):
-                        self._parked.drop_topic(operation.topic)
-            elif properties.startswith(MARK_PREFIX) and is_marked(topic, properties):
-                self._parked.apply(properties, offset, size)
             if topic in _OURS or offset < dropped_at.get(topic, 0):
                 data[at : at + size] = renumbered(chunk.data[at : at + size], VOID)
             else:
                 self._records += 1
                 self._stand_ins += is_stand_in(chunk.data, at)
-        self._log.copy(chunk._replace(data=bytes(data)))
-        self._derive(chunk)
+        copied = chunk._replace(data=bytes(data))
+        self._log.copy(copied)
+        self._derive(copied)
 
     def finish(self, target: Path, progress: Progress) -> Exported:
         store, state, work = self._store, self._ending.state, self._work
         copied_end, now_ms = self._log.end, int(time() * 1000)
-        old_ends = self._entries.next_offsets()
+        old_ends = dict(self._entries.next_offsets)
         counters = {
             (topic, queue_id): end
             for topic, ends in self._ending.counters.items()
@@ -163,10 +159,8 @@ class _Exporter:
         )
 
     def _derive(self, chunk: Chunk) -> None:
-        keyed, dropped_at = self._entries.add(chunk), self._dropped_at
-        self._index.add(
-            [each for each in keyed if each[2] not in _OURS and each[0] >= dropped_at.get(each[2], 0)]
-        )
+        self._entries.add(scans := self._scanner.scan_all(chunk))
+        self._index.add(b"".join(scan.keys for scan in scans))
         for offset, key, expected, _ in self._entries.breaks:
             raise DamagedLog(
                 f"{place(self._store.segments, offset)} does not hold entry {expected:,} of queue {key[1]} "
@@ -197,12 +191,12 @@ class _Exporter:
 
     def _save_queues(self, emptied: dict[QueueKey, int]) -> None:
         """RocketMQ counts on from a queue's last entry, so an emptied queue gets an expired one."""
-        start, runs, written = self._store.start, self._entries.take_runs(), self._entries.next_offsets()
+        start, runs, written = self._store.start, self._entries.take_runs(), self._entries.next_offsets
         for key, end in emptied.items():
             if key in written:
                 continue
             if start:
-                runs.append(Run(key, end - 1, ENTRY.pack(start - 1, 1, 0), opens_queue=True))
+                runs.append(Run(key, end - 1, encode_entry(start - 1, 1, 0), opens_queue=True))
             else:
                 self._notes.append(
                     f"Queue {key[1]} of {key[0]!r} is empty, and starts again at 0 instead of {end:,}."

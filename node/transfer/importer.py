@@ -29,7 +29,7 @@ from kerolox.store.tools.inspect import queue_ranges
 from kerolox.store.tools.rebuild import derive
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped, open_stopped
 from kerolox.store.tools.walk import Gap, place, walk
-from kerolox.store.views.queue_files import QueueKey
+from kerolox.store.views.scan import QueueKey
 
 _POP_TOPIC_PREFIX = "rmq_sys_REVIVE_LOG_"
 _CLOCK_SLACK_MS = 60_000

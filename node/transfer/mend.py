@@ -18,7 +18,7 @@ from kerolox.store.log.marks import Marks, MarksFile
 from kerolox.store.log.origin import MAX_ADDRESSES, ORIGIN, ORIGIN_KEY, Origin, write_origin
 from kerolox.store.log.segments import SCAN_BYTES
 from kerolox.store.log.tables import NextOffset, Operation
-from kerolox.store.views.queue_files import QueueKey
+from kerolox.store.views.scan import QueueKey
 
 _Plan = dict[tuple[int, int, int], list[Loss]]  # By the offset, size and store time of a piece of a gap.
 

@@ -27,7 +27,7 @@ from kerolox.store.components import Progress
 from kerolox.store.log.parked_records import REAL_QUEUE, REAL_TOPIC, Kind, Message
 from kerolox.store.log.segments import SCAN_BYTES, read_or_nothing
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped
-from kerolox.store.views.queue_files import ENTRY
+from kerolox.store.views.queue_entries import ENTRY
 
 MAX_SCHEDULE_QUEUES = 1024  # One for each level, and a broker may define more than the usual 18.
 MAX_UNCONFIRMED_BYTES = 8 * 2**20

@@ -6,7 +6,7 @@ from kerolox.protocol.light_queues import MULTI_DISPATCH
 from kerolox.protocol.record import encode_record
 from kerolox.protocol.record_layout import CHECKSUM_BYTES, MIN_RECORD_BYTES, revised, without_checksum
 from kerolox.store.log.chunks import ROLLED_BACK, VOID, cursor_at, property_value
-from kerolox.store.views.queue_files import QueueKey
+from kerolox.store.views.scan import QueueKey
 
 NO_HOST = bytes(8)  # The store host of what we make up. No id that was ever issued has it.
 VOID_KEY = ("-", 0)

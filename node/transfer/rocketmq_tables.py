@@ -14,7 +14,7 @@ from kerolox.node.transfer.rocketmq_files import CONFIG_FOLDER, ConfigTable, wri
 from kerolox.protocol.codes import PERM_INHERIT
 from kerolox.protocol.limits import REPLY_SUFFIX, group_name_fault, topic_name_fault
 from kerolox.store import Put, State, StoreError
-from kerolox.store.views.queue_files import QueueKey
+from kerolox.store.views.scan import QueueKey
 
 Offsets = dict[tuple[str, str, int], int]  # By topic, group and queue id.
 

@@ -25,7 +25,7 @@ from kerolox.store.log.chunks import VOID, head_at
 from kerolox.store.log.light_queues import LIGHT_MARK, light_places
 from kerolox.store.log.origin import MAX_ADDRESSES
 from kerolox.store.tools.walk import Gap
-from kerolox.store.views.queue_files import QueueKey
+from kerolox.store.views.scan import QueueKey
 
 MAX_FINDINGS = 2_000_000  # Of gaps, losses and rolled-back records together. Each takes about 100 bytes.
 

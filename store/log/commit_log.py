@@ -15,7 +15,6 @@ from kerolox.store.errors import Expired, StoreError
 from kerolox.store.health import Health
 from kerolox.store.log.chunks import Chunk
 from kerolox.store.log.deleter import Deleter
-from kerolox.store.log.digest import Digest
 from kerolox.store.log.flusher import Flusher
 from kerolox.store.log.maps import MapCache
 from kerolox.store.log.marks import Marks, MarksFile, MarksKeeper
@@ -35,7 +34,6 @@ class Log:
         segments: Segments,
         marks: Marks,
         space: Space,
-        hot_bytes: int,
         workers: Workers,
         health: Health,
         on_durable: Callable[[], None],
@@ -45,24 +43,18 @@ class Log:
         self._workers = workers
         self._health = health
         self.start = self._saved_start = marks.log_start
-        self.end = self._opened_at = marks.durable
-        self._hot_bytes = hot_bytes
+        self.end = marks.durable
         self.confirmed = marks.confirmed
         self.generation = 0
         self.closed = False
         self._cutting = False
-        self._recent: deque[tuple[Chunk, Digest | None]] = deque()  # Verified, but not yet dispatched.
+        self._recent: deque[Chunk] = deque()  # Verified, but not yet dispatched.
         self._recent_bytes = 0
         self.maps = MapCache(segments)
         self.deleter = Deleter(segments, space, workers.queues)
         self.flusher = Flusher(segments, self.end, workers.sync, health, on_durable)
         file = MarksFile(segments.disk, segments.folder.parent)
         self.marks = MarksKeeper(file, self.current_marks, workers.log, health)
-
-    @property
-    def hot_from(self) -> int:
-        """The log from here on was written a short while ago, so it is in the page cache."""
-        return max(self.end - self._hot_bytes, self._opened_at)
 
     def current_marks(self) -> Marks:
         return Marks(self._saved_start, self.flusher.durable_end, self.confirmed)
@@ -72,39 +64,39 @@ class Log:
         if self.closed or self._cutting:
             raise StoreError("the log cannot be written while it is closed or being cut")
 
-    def append(self, chunk: Chunk, digest: Digest | None = None) -> None:
+    def append(self, chunk: Chunk) -> None:
         """The caller has checked that the log is writable, and has taken the space."""
         self.flusher.write(chunk, self.space.allocated)
         self.end = chunk.end
-        self._recent.append((chunk, digest))
+        self._recent.append(chunk)
         self._recent_bytes += len(chunk.data)
         while self._recent_bytes > MAX_RECENT_BYTES:
-            self._recent_bytes -= len(self._recent.popleft()[0].data)
+            self._recent_bytes -= len(self._recent.popleft().data)
         self.space.follow(chunk.end)
 
-    def recent(self, offset: int) -> tuple[Chunk, Digest | None] | None:
+    def recent(self, offset: int) -> Chunk | None:
         """The appended chunk that holds this offset, if still in memory. Forgets all before it."""
         recent = self._recent
-        while recent and recent[0][0].end <= offset:
-            self._recent_bytes -= len(recent.popleft()[0].data)
-        return recent[0] if recent and recent[0][0].offset <= offset else None
+        while recent and recent[0].end <= offset:
+            self._recent_bytes -= len(recent.popleft().data)
+        return recent[0] if recent and recent[0].offset <= offset else None
 
-    async def read(self, job: Callable[[], T]) -> T:
-        """Do a cold read on the worker."""
+    async def read(self, job: Callable[[], T], *, stream: bool = False) -> T:
+        """Read on a thread. The `stream` to replicas and to reput has one of its own."""
         self.check_open()
         try:
-            result = await self._workers.read.run(job)
+            result = await (self._workers.stream.run(job) if stream else self._workers.read(job))
         except OSError as error:
             self.check_open()
             raise StoreError(f"cannot read in {self.segments.folder.parent}: {error}") from error
         self.check_open()
         return result
 
-    async def read_chunk(self, offset: int, max_bytes: int, limit: int) -> Chunk:
+    async def read_chunk(self, offset: int, max_bytes: int, limit: int, *, stream: bool = False) -> Chunk:
         """As `Segments.read_chunk`: empty at damage."""
         generation = self.generation if limit > self.confirmed else None
         self.check_holds(offset)
-        chunk = await self.read(lambda: self.segments.read_chunk(offset, max_bytes, limit))
+        chunk = await self.read(lambda: self.segments.read_chunk(offset, max_bytes, limit), stream=stream)
         self.check_holds(offset, generation)
         return chunk
 
@@ -160,7 +152,6 @@ class Log:
     async def _cut(self, offset: int, set_aside: Path) -> Path | None:
         old_end, self.end = self.end, offset
         self.generation += 1
-        self._opened_at = min(self._opened_at, offset)
         self._recent.clear()
         self._recent_bytes = 0
         self.flusher.move_back(offset)

@@ -1,52 +1,44 @@
-"""Read the log's newest bytes on the event loop, through a bounded cache of memory maps.
+"""Read the log on the event loop, through a bounded cache of memory maps.
 
-A page fault holds the GIL, so callers come here only for bytes that are in the page cache.
+Invariant: no page is touched unless the kernel has just said that it is in memory. A fault that
+went to the disk would hold the GIL meanwhile.
 """
 
-from collections.abc import Sequence
 from contextlib import closing
 
+from kerolox.protocol.record_layout import MAX_RECORD_BYTES
 from kerolox.store.disk import Mapping
 from kerolox.store.log.segments import Segments
 
-MAX_MAPS = 64  # Each holds a descriptor.
+# A map covers a window and the largest record that can start in it. Together these bound the page
+# tables, and the time that it takes to drop them.
+WINDOW_BYTES = 32 * 2**20
+MAX_MAPS = 32
 
 
 class MapCache:
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
-        self._size_bytes = segments.size_bytes
-        self._maps: dict[int, Mapping] = {}
+        self._maps: dict[int, Mapping] = {}  # By log offset. The least recently used comes first.
 
-    def read(self, offset: int, size: int) -> bytes:
-        """Gives too few bytes if the file is missing or short."""
-        position = offset % self._size_bytes
-        mapping = self._maps.get(offset - position)
-        if mapping is None:
-            try:
-                mapping = self._map(offset - position)
-            except (OSError, ValueError):  # An empty file cannot be mapped.
-                return b""
-        return mapping[position : position + size]
-
-    def read_each(self, offsets: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        """As `read`, and quicker for the spans of one mapped segment."""
-        start = self._segments.start_of(min(offsets))
-        mapping = self._maps.get(start)
-        if mapping is None or max(offsets) >= start + self._size_bytes:
-            return list(map(self.read, offsets, sizes))
-        return [
-            mapping[(at := offset - start) : at + size] for offset, size in zip(offsets, sizes, strict=True)
-        ]
+    def read(self, offset: int, size: int) -> bytes | memoryview:
+        """As many of these bytes, from the first on, as are in memory. Use them in this turn of the loop."""
+        into_window = offset % self._segments.size_bytes % WINDOW_BYTES
+        start = offset - into_window
+        try:
+            self._maps[start] = self._maps.pop(start) if start in self._maps else self._map(start)
+            return self._maps[start].resident(into_window, size)
+        except OSError:  # A reader thread will meet it too, and report it.
+            return b""
 
     def clear(self) -> None:
         """Call when a segment is cut, replaced or deleted."""
-        while self._maps:
-            self._maps.popitem()[1].close()
+        self._maps.clear()
 
     def _map(self, start: int) -> Mapping:
+        segments = self._segments
         if len(self._maps) >= MAX_MAPS:
-            self._maps.pop(min(self._maps)).close()
-        with closing(self._segments.disk.open(self._segments.path_of(start))) as file:
-            mapping = self._maps[start] = file.map()
-        return mapping
+            del self._maps[next(iter(self._maps))]
+        size = min(WINDOW_BYTES + MAX_RECORD_BYTES, segments.end_of(start) - start)
+        with closing(segments.disk.open(segments.path_of(start))) as file:
+            return file.map(start % segments.size_bytes, size)

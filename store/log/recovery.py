@@ -1,4 +1,4 @@
-"""Bring a data directory back to a known state, whatever stopped the last process. It blocks.
+"""Bring the log back to a known state, whatever stopped the last process. It blocks.
 
 | Found                                       | Done                                                  |
 |---------------------------------------------|-------------------------------------------------------|
@@ -8,7 +8,6 @@
 | Damage or a missing segment below that mark | Nothing is cut; it is noted, to be mended             |
 | No readable marks                           | The log ends after its last intact record, wherever   |
 | A reset that was under way                  | It is finished                                        |
-| A checkpoint that does not fit the files    | All that is derived is deleted, to be rebuilt         |
 
 Every step can be repeated, so a crash during recovery does no harm.
 """
@@ -18,17 +17,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kerolox.protocol.record_layout import MAGIC_V1
-from kerolox.store.directory import DISCARDED_FOLDER, INDEX_FOLDER, QUEUES_FOLDER
+from kerolox.store.directory import DISCARDED_FOLDER
 from kerolox.store.disk import Disk
 from kerolox.store.log.marks import Marks, MarksFile
 from kerolox.store.log.origin import Origin, read_origin, remove_origin, write_origin
-from kerolox.store.log.segments import SCAN_BYTES, Segments, file_name, size_of
-from kerolox.store.settings import StoreSettings
-from kerolox.store.small_file import GarbledFile
-from kerolox.store.views.checkpoint import checkpoint_file, derived_sizes
-from kerolox.store.views.index_file import file_bytes
-from kerolox.store.views.parked_file import PARKED_FOLDER, Extent, load_table
-from kerolox.store.views.parked_table import ParkedTable
+from kerolox.store.log.segments import SCAN_BYTES, Segments, file_name, remove_folder, size_of
+from kerolox.store.small_file import GarbledFile, SmallFile
 
 _MAGIC = MAGIC_V1.to_bytes(4)
 _NO_LIMIT = 2**63
@@ -49,16 +43,20 @@ class Recovered(NamedTuple):
     checkpoint: dict[str, Any] | None
     suspects: list[tuple[int, int]]  # Ranges of the log that are known to hold damage.
     origin: Origin | None
-    parked: ParkedTable  # As of the checkpoint.
 
 
-def recover(segments: Segments, settings: StoreSettings, report: RecoveryReport) -> Recovered:
+def checkpoint_file(disk: Disk, folder: Path) -> SmallFile:
+    """It belongs to the views, but also vouches for how far the log was durable and confirmed."""
+    return SmallFile(disk, folder / "derived")
+
+
+def recover(segments: Segments, report: RecoveryReport) -> Recovered:
     disk, path = segments.disk, segments.folder.parent
     marks_file = MarksFile(disk, path)
     marks = marks_file.read()
     if marks and marks.resetting:
-        _remove_derived(disk, path)
-        _remove_folder(disk, segments.folder)
+        checkpoint_file(disk, path).remove()  # Without it, every view is reset.
+        remove_folder(disk, segments.folder)
         remove_origin(disk, path)
     disk.make_directory(segments.folder)
     checkpoint = _read_checkpoint(disk, path)
@@ -80,16 +78,7 @@ def recover(segments: Segments, settings: StoreSettings, report: RecoveryReport)
     disk.sync_directory(path)
     marks_file.write(marks)
     segments.remove_below(log_start)
-    fault = _checkpoint_fault(disk, path, checkpoint, log_start, settings)
-    parked = None if fault else load_table(disk, path, Extent.of(checkpoint))
-    if parked is None:
-        fault = fault or f"the file in {PARKED_FOLDER}/ was missing or damaged"
-        checkpoint, parked = None, ParkedTable()
-        _remove_derived(disk, path)
-        if marks.confirmed > log_start:
-            report.notes.append(f"Rebuilt the queues and the index from the log, since {fault}.")
-    _tidy_derived(disk, path, checkpoint if settings.index else None)
-    return Recovered(marks, checkpoint, suspects, origin, parked)
+    return Recovered(marks, checkpoint, suspects, origin)
 
 
 def _recover_tail(segments: Segments, durable: int, report: RecoveryReport) -> int:
@@ -149,51 +138,3 @@ def _read_checkpoint(disk: Disk, path: Path) -> dict[str, Any] | None:
     except GarbledFile:
         return None
     return checkpoint
-
-
-def _checkpoint_fault(
-    disk: Disk, path: Path, checkpoint: dict[str, Any] | None, log_start: int, settings: StoreSettings
-) -> str | None:
-    """Single queue files are checked when they are read, so that start-up need not open them all."""
-    if checkpoint is None:
-        return "no checkpoint was found"
-    if checkpoint["log_start"] != log_start:
-        return "the checkpoint was older than the log's start"
-    if checkpoint["sizes"] != derived_sizes(settings):
-        return "the sizes of their files have changed"
-    has_entries = any(low < high for _, _, low, high in checkpoint["queues"]["ranges"])
-    if has_entries and not (disk.exists(path / QUEUES_FOLDER) and disk.list(path / QUEUES_FOLDER)):
-        return f"{QUEUES_FOLDER}/ was missing or empty"
-    if not settings.index:
-        return None
-    if checkpoint["index"] is None:
-        return "the index was switched off or being rebuilt"
-    for summary in checkpoint["index"]:
-        file = path / INDEX_FOLDER / summary["name"]
-        if size_of(disk, file) != file_bytes(settings.index_slots, settings.index_entries):
-            return f"{file} was missing or of the wrong size"
-    return None
-
-
-def _remove_derived(disk: Disk, path: Path) -> None:
-    checkpoint_file(disk, path).remove()  # First, so that it never describes files that are gone.
-    _remove_folder(disk, path / QUEUES_FOLDER)
-    _remove_folder(disk, path / INDEX_FOLDER)
-    _remove_folder(disk, path / PARKED_FOLDER)
-
-
-def _remove_folder(disk: Disk, folder: Path) -> None:
-    if disk.exists(folder):
-        disk.remove_tree(folder)
-        disk.sync_directory(folder.parent)
-
-
-def _tidy_derived(disk: Disk, path: Path, checkpoint: dict[str, Any] | None) -> None:
-    """Make both folders, and delete the index files that the checkpoint does not name."""
-    disk.make_directory(path / QUEUES_FOLDER)
-    disk.make_directory(path / INDEX_FOLDER)
-    disk.sync_directory(path)
-    named = [summary["name"] for summary in checkpoint["index"]] if checkpoint else []
-    for name in disk.list(path / INDEX_FOLDER):
-        if name.isdigit() and name not in named:
-            disk.remove(path / INDEX_FOLDER / name)

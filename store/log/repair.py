@@ -46,9 +46,9 @@ class LogRepair:
     def has_replicas(self) -> bool:
         return self._fetcher() is not None
 
-    async def read_chunk(self, offset: int, max_bytes: int, limit: int) -> Chunk:
+    async def read_chunk(self, offset: int, max_bytes: int, limit: int, *, stream: bool = False) -> Chunk:
         """At least one intact record, from a replica if need be."""
-        chunk = await self._log.read_chunk(offset, max_bytes, limit)
+        chunk = await self._log.read_chunk(offset, max_bytes, limit, stream=stream)
         if chunk.data:
             return chunk
         good = await self.mend(offset)

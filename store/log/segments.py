@@ -47,6 +47,12 @@ def size_of(disk: Disk, path: Path) -> int:
         return 0
 
 
+def remove_folder(disk: Disk, folder: Path) -> None:
+    if disk.exists(folder):
+        disk.remove_tree(folder)
+        disk.sync_directory(folder.parent)
+
+
 class Segments:
     def __init__(self, disk: Disk, folder: Path, size_bytes: int) -> None:
         self.disk = disk

@@ -166,14 +166,11 @@ class Writer:
             self._next |= {name: {0: 0} for name in new}
             self.light_queue_count += len(new)
 
-    def stage_trim(self, log_start: int) -> None:
-        """Stage a snapshot, and behind it the trim. Whoever reaches the trim has a confirmed snapshot."""
-        if log_start > self.end or log_start % self._segments.size_bytes:
+    def stage_snapshot(self, restated: Sequence[Operation], log_start: int | None) -> None:
+        """Stage a slice, and behind the last the trim. Whoever reaches that has a confirmed snapshot."""
+        if log_start is not None and (log_start > self.end or log_start % self._segments.size_bytes):
             raise StoreError(f"a trim to {log_start:,} would pass its snapshot, or split a segment")
-        operations: list[Operation] = [*self.state.upserts()]
-        for topic, counters in self._next.items():
-            operations += [NextOffset(topic, *counter) for counter in counters.items()]
-        self._stage_operations([*operations, Trim(log_start)])
+        self._stage_operations(restated if log_start is None else [*restated, Trim(log_start)])
 
     def close(self) -> None:
         """Write what is staged. Retention ends with this."""

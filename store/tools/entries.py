@@ -1,94 +1,48 @@
 """Work out from records what the queue files should hold, for comparing or writing. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from kerolox.store.log.chunks import TAGS_MARKER, Chunk, heads, property_value
-from kerolox.store.log.light_queues import LIGHT_MARK, light_places
-from kerolox.store.views.index_files import Keyed
-from kerolox.store.views.queue_files import ENTRY, QueueKey, Run
-from kerolox.store.views.queues import TagHashes
+from kerolox.store.views.queue_entries import ENTRY
+from kerolox.store.views.queue_files import Run
+from kerolox.store.views.scan import QueueKey, Scan
 
 MAX_WAITING_ENTRIES = 2**19
-
-
-class _Queue:
-    __slots__ = ("born_at", "entries", "is_new", "next")
-
-    def __init__(self, born_at: int) -> None:
-        self.born_at = born_at
-        self.next = -1
-        self.entries = bytearray()
-        self.is_new = True
 
 
 class Entries:
     """Unlike reput it goes on past a break in a queue, and leaves out the earlier lives of a topic."""
 
-    def __init__(self, segment_size_bytes: int, dropped_at: Mapping[str, int]) -> None:
-        self._segment_size_bytes = segment_size_bytes
+    def __init__(self, dropped_at: Mapping[str, int]) -> None:
         self._dropped_at = dropped_at
-        self._tag_hashes = TagHashes()
-        self._queues: dict[tuple[bytes, int], _Queue] = {}
+        self._open: dict[QueueKey, bytearray] = {}
+        self._begun: set[QueueKey] = set()
         self._runs: list[Run] = []
         self._waiting = 0
-        self.breaks: list[
-            tuple[int, QueueKey, int, int]
-        ] = []  # Log offset, queue, expected and found offset.
+        self.next_offsets: dict[QueueKey, int] = {}
+        self.breaks: list[tuple[int, QueueKey, int, int]] = []  # Log offset, queue, expected and found.
 
     @property
     def is_full(self) -> bool:
         return self._waiting >= MAX_WAITING_ENTRIES
 
-    def add(self, chunk: Chunk) -> list[Keyed]:
-        """Return the records as the index takes them."""
-        keyed: list[Keyed] = []
-        base, queues, tag_hashes, pack = chunk.offset, self._queues, self._tag_hashes, ENTRY.pack
-        for at, size, topic, queue_id, queue_offset, store_ms, properties in heads(
-            chunk, self._segment_size_bytes
-        ):
-            offset = base + at
-            keyed.append((offset, store_ms, topic, properties))
-            entry = pack(offset, size, tag_hashes[property_value(properties, TAGS_MARKER)])
-            queue = queues.get((topic, queue_id))
-            if queue and queue.next == queue_offset:
-                queue.entries += entry
-                queue.next += 1
-            else:
-                self._put((topic, queue_id), queue_offset, offset, entry)
-            if properties.find(LIGHT_MARK) >= 0:
-                for name, place in light_places(topic, properties).items():
-                    self._put((name.encode(), 0), place, offset, entry)
-                    self._waiting += 1
-        self._waiting += len(keyed)
-        return keyed
+    def add(self, scans: Iterable[Scan]) -> None:
+        for new in (new for scan in scans for new in scan.queues):
+            if new.log_offset >= self._dropped_at.get(new.key[0], 0):
+                if (expected := self.next_offsets.get(new.key, new.first)) != new.first:
+                    self.breaks.append((new.log_offset, new.key, expected, new.first))
+                    self._close_run(new.key)
+                self._open.setdefault(new.key, bytearray()).extend(new.entries)
+                self.next_offsets[new.key] = new.end
+                self._waiting += new.end - new.first
 
     def take_runs(self) -> list[Run]:
-        for key, queue in self._queues.items():
-            self._close_run(key, queue)
+        for key in list(self._open):
+            self._close_run(key)
         runs, self._runs, self._waiting = self._runs, [], 0
         return runs
 
-    def next_offsets(self) -> dict[QueueKey, int]:
-        return {_name(key): queue.next for key, queue in self._queues.items() if queue.next >= 0}
-
-    def _put(self, key: tuple[bytes, int], queue_offset: int, offset: int, entry: bytes) -> None:
-        queue = self._queues.get(key)
-        if queue is None:
-            queue = self._queues[key] = _Queue(self._dropped_at.get(_name(key)[0], 0))
-        if offset < queue.born_at:
-            return
-        if queue.next not in (-1, queue_offset):
-            self.breaks.append((offset, _name(key), queue.next, queue_offset))
-            self._close_run(key, queue)
-        queue.entries += entry
-        queue.next = queue_offset + 1
-
-    def _close_run(self, key: tuple[bytes, int], queue: _Queue) -> None:
-        if queue.entries:
-            first = queue.next - len(queue.entries) // ENTRY.size
-            self._runs.append(Run(_name(key), first, bytes(queue.entries), queue.is_new))
-            queue.entries, queue.is_new = bytearray(), False
-
-
-def _name(key: tuple[bytes, int]) -> QueueKey:
-    return key[0].decode(errors="replace"), key[1]
+    def _close_run(self, key: QueueKey) -> None:
+        if entries := self._open.pop(key, None):
+            first = self.next_offsets[key] - len(entries) // ENTRY.size
+            self._runs.append(Run(key, first, bytes(entries), key not in self._begun))
+            self._begun.add(key)

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kerolox.protocol.address import Address
 from kerolox.protocol.compression import expand_body
 from kerolox.protocol.errors import KeroloxError
@@ -23,9 +21,11 @@ from kerolox.store.log.chunks import VOID, claimed_size, is_stand_in
 from kerolox.store.log.segments import file_name, numbered_files, read_or_nothing
 from kerolox.store.tools.stopped import Stopped, peek
 from kerolox.store.tools.walk import walk
-from kerolox.store.views.index_file import BLOCK_ENTRIES, ENTRIES, HEADER, SLOT, file_bytes
+from kerolox.store.views.index_file import BLOCK_ENTRIES, HEADER, SLOT_BYTES, file_bytes
 from kerolox.store.views.index_file import ENTRY as INDEX_ENTRY
-from kerolox.store.views.queue_files import BLANK_ENTRY, ENTRY, QueueKey
+from kerolox.store.views.queue_entries import ENTRY
+from kerolox.store.views.queue_files import BLANK_ENTRY
+from kerolox.store.views.scan import QueueKey
 
 Row = dict[str, Any]
 
@@ -204,17 +204,18 @@ def _chain_head(store: Stopped, path: Path, wanted: int) -> tuple[int, int]:
     slots = store.settings.index_slots
     if not store.is_ours:
         slots = max(
-            1, (path.stat().st_size - HEADER.size) // (SLOT.itemsize + _ENTRIES_PER_SLOT * INDEX_ENTRY.size)
+            1, (path.stat().st_size - HEADER.size) // (SLOT_BYTES + _ENTRIES_PER_SLOT * INDEX_ENTRY.size)
         )
-    head = int.from_bytes(_read(store, path, HEADER.size + wanted % slots * SLOT.itemsize, SLOT.itemsize))
+    head = int.from_bytes(_read(store, path, HEADER.size + wanted % slots * SLOT_BYTES, SLOT_BYTES))
     for saved in (store.checkpoint or {}).get("index") or ():
         # After a crash the slots on disk lag behind the entries.
         for first in (
             range(saved["slots_count"], saved["count"], BLOCK_ENTRIES) if saved["name"] == path.name else ()
         ):
             size = min(BLOCK_ENTRIES, saved["count"] - first) * INDEX_ENTRY.size
-            hashes = np.frombuffer(_read(store, path, file_bytes(slots, first), size), ENTRIES)["hash"]
-            head = max([head, *(first + np.flatnonzero(hashes % slots == wanted % slots)[-1:]).tolist()])
+            entries = INDEX_ENTRY.iter_unpack(_read(store, path, file_bytes(slots, first), size))
+            sharing = (at for at, entry in enumerate(entries, first) if entry[0] % slots == wanted % slots)
+            head = max(head, max(sharing, default=0))
     return slots, head
 
 

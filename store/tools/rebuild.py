@@ -12,11 +12,11 @@ from kerolox.store.errors import StoreError
 from kerolox.store.host import Host
 from kerolox.store.log.marks import MarksFile
 from kerolox.store.log.origin import write_origin
+from kerolox.store.log.recovery import checkpoint_file
 from kerolox.store.settings import StoreSettings
 from kerolox.store.store import Store
 from kerolox.store.tools.stopped import open_stopped
 from kerolox.store.tools.walk import intact_chunks
-from kerolox.store.views.checkpoint import checkpoint_file
 
 _NEVER_MS = 2**40
 

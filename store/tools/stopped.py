@@ -15,7 +15,8 @@ from kerolox.store.log.segments import Segments, file_name, numbered_files, size
 from kerolox.store.settings import StoreSettings
 from kerolox.store.small_file import GarbledFile, SmallFile
 from kerolox.store.tools.folders import ReadOnlyDisk, held
-from kerolox.store.views.queue_files import ENTRY, QueueFiles
+from kerolox.store.views.queue_entries import ENTRY
+from kerolox.store.views.queue_files import QueueFiles
 
 NO_LIMIT = 2**63 - 1
 

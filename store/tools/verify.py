@@ -15,8 +15,10 @@ from kerolox.store.tools.faults import Fault, log_fault
 from kerolox.store.tools.stopped import Stopped
 from kerolox.store.tools.verify_index import IndexCheck
 from kerolox.store.tools.walk import Ending, Gap, walk_store
-from kerolox.store.views.parked_file import PARKED_FOLDER, Extent, load_table
-from kerolox.store.views.queue_files import ENTRY, Run
+from kerolox.store.views.parked import PARKED_FOLDER, is_sound
+from kerolox.store.views.queue_entries import ENTRY
+from kerolox.store.views.queue_files import Run
+from kerolox.store.views.scan import Scanner
 
 
 class Verifier:
@@ -36,17 +38,18 @@ class Verifier:
         store = self._store
         yield from self._small_file_faults()
         ending = Ending(store, self._progress)
-        entries, index = Entries(store.segments.size_bytes, ending.dropped_at), IndexCheck(store)
+        entries, index = Entries(ending.dropped_at), IndexCheck(store)
+        scanner = Scanner(store.segments.size_bytes, with_keys=True)
         for piece in walk_store(store, "Verifying", self._progress):
             if isinstance(piece, Gap):
                 self._has_gaps = True
                 yield log_fault(store, piece.offset, self._describe(piece))
                 index.skip_to(piece.end)
             else:
-                keyed = entries.add(piece)
-                self.records += len(keyed)
+                entries.add(scans := scanner.scan_all(piece))
+                self.records += sum(scan.count for scan in scans)
                 if piece.offset < store.derived_end:
-                    yield from index.check(keyed)
+                    yield from index.check(b"".join(scan.keys for scan in scans))
             yield from self._break_faults(entries)
             if entries.is_full or self.end < store.derived_end <= piece.end:
                 runs = entries.take_runs()
@@ -65,7 +68,7 @@ class Verifier:
         for name in sorted(names):
             for copy in SmallFile(disk, path / name).damaged_copies():
                 yield Fault(copy, 0, "file", "it fails its checksum")
-        if load_table(disk, path, Extent.of(self._store.checkpoint)) is None:
+        if not is_sound(disk, path, (self._store.checkpoint or {}).get("parked")):
             yield Fault(path / PARKED_FOLDER, 0, "queue", "its file is missing, or fails its checksum")
         if self._store.marks is None:
             yield Fault(
@@ -123,7 +126,7 @@ class Verifier:
 
     def _range_faults(self, entries: Entries, ending: Ending) -> Iterator[Fault]:
         """At the checkpoint's offset: it must not promise entries that the log has no records for."""
-        store, found = self._store, entries.next_offsets()
+        store, found = self._store, entries.next_offsets
         ranges = store.checkpoint["queues"]["ranges"] if store.checkpoint and not self._has_gaps else ()
         for topic, queue_id, _, end in ranges:
             in_log = found.get((topic, queue_id), end)

@@ -1,10 +1,8 @@
 """Check the index: its entries against the records, in log order, and then its chains against its entries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from kerolox.store.components import Progress
@@ -14,15 +12,16 @@ from kerolox.store.tools.faults import Fault
 from kerolox.store.tools.stopped import Stopped
 from kerolox.store.views.index_file import (
     BLOCK_ENTRIES,
-    ENTRIES,
     ENTRY,
     HEADER,
-    SLOT,
+    SLOT_BYTES,
     Summary,
+    empty_slots,
     file_bytes,
-    link,
+    linked,
 )
-from kerolox.store.views.index_files import Keyed, hash_records
+from kerolox.store.views.index_links import count_used
+from kerolox.store.views.scan import KEY
 
 
 class IndexCheck:
@@ -39,37 +38,28 @@ class IndexCheck:
     def skip_to(self, offset: int) -> None:
         self._from_offset = offset
 
-    def check(self, records: Sequence[Keyed]) -> Iterator[Fault]:
+    def check(self, keys: bytes) -> Iterator[Fault]:
         if self._is_off:
             return
-        hashes, offsets, times_ms = hash_records(records)
-        while len(hashes):
+        while keys:
             while self._file < len(self._files) and self._number >= self._files[self._file].count:
                 self._file, self._number = self._file + 1, 1
             if self._file == len(self._files):
                 self._is_off = True
-                text = f"it lacks the keys of the records from log offset {offsets[0]:,} on"
+                text = f"it lacks the keys of the records from log offset {KEY.unpack_from(keys)[1]:,} on"
                 yield Fault(self._store.path / INDEX_FOLDER, 0, "index", text)
                 return
             summary, first = self._files[self._file], self._number
             if self._from_offset:
                 self._pass_over(summary)
                 continue
-            found = self._read(summary, first, len(hashes))
-            count = len(found)
-            wrong = (found["hash"] != hashes[:count]) | (found["offset"] != offsets[:count])
-            # An entry's time may be later than an imported record's, and a file's first counts otherwise.
-            early_ms = times_ms[:count] - summary.begin_ms - found["seconds"].astype(np.int64) * 1000
-            is_off = (early_ms >= 1000) | (
-                (early_ms < 0) & (offsets[:count] >= self._store.segments.imported_end)
-            )
-            is_off[0] &= first > 1
-            for at in np.flatnonzero(wrong | is_off).tolist() if self._is_whole(summary) else ():
-                text = f"entry {first + at:,} does not fit the record at log offset {offsets[at]:,}"
-                yield self._fault(summary, first + at, text)
+            found = self._read(summary, first, len(keys) // KEY.size)
+            if self._is_whole(summary):
+                yield from self._entry_faults(summary, first, found, keys)
+            count = len(found) // ENTRY.size
             self._number += count
             self.checked += count
-            hashes, offsets, times_ms = hashes[count:], offsets[count:], times_ms[count:]
+            keys = keys[count * KEY.size :]
 
     def finish(self, progress: Progress) -> Iterator[Fault]:
         total, done = sum(summary.count for summary in self._files) * ENTRY.size, 0
@@ -81,28 +71,37 @@ class IndexCheck:
             done += summary.count * ENTRY.size
             progress("Verifying the index's chains", done, total)
 
+    def _entry_faults(self, summary: Summary, first: int, entries: bytes, keys: bytes) -> Iterator[Fault]:
+        begin_ms, imported_end = summary.begin_ms, self._store.segments.imported_end
+        pairs = zip(ENTRY.iter_unpack(entries), KEY.iter_unpack(keys), strict=False)
+        for number, ((found_hash, found_offset, seconds, _), (key_hash, offset, time_ms)) in enumerate(
+            pairs, first
+        ):
+            # An entry's time may be later than an imported record's, and a file's first counts otherwise.
+            early_ms = time_ms - begin_ms - seconds * 1000
+            is_off = number > 1 and (early_ms >= 1000 or (early_ms < 0 and offset >= imported_end))
+            if is_off or found_hash != key_hash or found_offset != offset:
+                yield self._fault(
+                    summary, number, f"entry {number:,} does not fit the record at log offset {offset:,}"
+                )
+
     def _pass_over(self, summary: Summary) -> None:
         """Take one step towards the first entry for a record that has neither expired nor been lost."""
-        later = np.flatnonzero(
-            self._read(summary, self._number, BLOCK_ENTRIES)["offset"] >= self._from_offset
-        )
-        if len(later):
-            self._number, self._from_offset = self._number + int(later[0]), 0
-        else:
-            self._number += BLOCK_ENTRIES
+        for _, offset, _, _ in ENTRY.iter_unpack(self._read(summary, self._number, BLOCK_ENTRIES)):
+            if offset >= self._from_offset:
+                self._from_offset = 0
+                return
+            self._number += 1
 
     def _chain_faults(self, summary: Summary) -> Iterator[Fault]:
         """The entries' hashes decide every link and every slot."""
-        slots, crc, is_sound = np.zeros(self._slots, SLOT), 0, True
+        slots, crc, is_sound = empty_slots(self._slots), 0, True
         for begin, end in ((1, summary.slots_count), (summary.slots_count, summary.count)):
             for first in range(begin, end, BLOCK_ENTRIES):
                 entries = self._read(summary, first, min(BLOCK_ENTRIES, end - first))
-                crc = crc32(entries.tobytes(), crc)
-                previous = link(slots, entries["hash"].astype(np.int64), first)
-                for at in np.flatnonzero(previous != entries["previous"]).tolist():
-                    text = (
-                        f"entry {first + at:,} leads on to {entries['previous'][at]:,}, not {previous[at]:,}"
-                    )
+                crc = crc32(entries, crc)
+                for at, found, wanted in _differences(entries, linked(entries, slots, first), ENTRY.size):
+                    text = f"entry {first + at:,} leads on to {found:,}, not {wanted:,}"
                     is_sound = False
                     yield self._fault(summary, first + at, text)
             # After a crash the open file's slots may be half saved. The node then makes them again.
@@ -111,21 +110,20 @@ class IndexCheck:
         if crc != summary.entries_crc and is_sound:
             yield self._fault(summary, 1, "the entries from here on fail their checksum")
 
-    def _slot_faults(self, summary: Summary, slots: NDArray[np.uint32]) -> Iterator[Fault]:
+    def _slot_faults(self, summary: Summary, slots: memoryview) -> Iterator[Fault]:
         path = self._path(summary)
         data = self._bytes(summary, 0, HEADER.size + slots.nbytes)
-        found = np.frombuffer(data, SLOT, offset=HEADER.size)
-        for slot in np.flatnonzero(found != slots):
-            text = f"slot {slot:,} leads to entry {found[slot]:,}, not {slots[slot]:,}"
-            yield Fault(path, HEADER.size + int(slot) * SLOT.itemsize, "index", text)
+        for slot, found, wanted in _differences(data[HEADER.size :], bytes(slots), SLOT_BYTES):
+            text = f"slot {slot:,} leads to entry {found:,}, not {wanted:,}"
+            yield Fault(path, HEADER.size + slot * SLOT_BYTES, "index", text)
         span = (summary.begin_ms, summary.end_ms, summary.begin_offset, summary.end_offset)
-        header = HEADER.pack(*span, np.count_nonzero(slots), summary.count)
+        header = HEADER.pack(*span, count_used(slots), summary.count)
         if summary.slots_count == summary.count and not data.startswith(header):
             yield Fault(path, 0, "index", "the header does not fit the entries")
 
-    def _read(self, summary: Summary, first: int, most: int) -> NDArray[np.void]:
+    def _read(self, summary: Summary, first: int, most: int) -> bytes:
         size = min(most, summary.count - first) * ENTRY.size
-        return np.frombuffer(self._bytes(summary, file_bytes(self._slots, first), size), ENTRIES)
+        return self._bytes(summary, file_bytes(self._slots, first), size)
 
     def _bytes(self, summary: Summary, position: int, size: int) -> bytes:
         return read_or_nothing(self._store.segments.disk, self._path(summary), position, size).ljust(
@@ -141,3 +139,10 @@ class IndexCheck:
 
     def _fault(self, summary: Summary, number: int, text: str) -> Fault:
         return Fault(self._path(summary), file_bytes(self._slots, number), "index", text)
+
+
+def _differences(found: bytes, wanted: bytes | bytearray, item_bytes: int) -> Iterator[tuple[int, int, int]]:
+    """The number of each slot or entry that ends in another link, and both links."""
+    for end in range(item_bytes, len(found) + 1, item_bytes) if found != wanted else ():
+        if (ours := found[end - SLOT_BYTES : end]) != (right := wanted[end - SLOT_BYTES : end]):
+            yield end // item_bytes - 1, int.from_bytes(ours), int.from_bytes(right)

@@ -27,10 +27,11 @@ class Reclaimer:
             return
         self._done_before = log.start
         try:
-            await self._checkpointer.free_expired_entries()
+            async with self._checkpointer.lock:
+                await self._dispatcher.queues.free_expired_entries()
         except OSError as error:
             if not is_passing(error):  # Splitting an extent can itself take a block.
                 raise
-        begin = await index.begin_offset() if index else None
-        if index and begin is not None and log.start - begin > log.end - log.start:
+        begin = await index.begin_offset()
+        if begin is not None and log.start - begin > log.end - log.start:
             await self._rebuilder.index(index, "most of it had expired and the disk was nearly full")

@@ -7,7 +7,8 @@ log on every replica.
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from math import inf
 
 from kerolox.store.errors import DiskFull, RecordTooLarge, StoreError
@@ -16,6 +17,9 @@ from kerolox.store.log.writer import Writer
 from kerolox.store.parking import Parking
 from kerolox.store.settings import StoreSettings
 from kerolox.store.views.dispatch import Dispatcher
+from kerolox.store.views.view import View
+
+SLICE_OPERATIONS = 1024  # Of a snapshot, in one turn of the loop.
 
 logger = logging.getLogger("kerolox.store")
 
@@ -70,10 +74,25 @@ async def retain(
             log_start = await _clear(parking, dispatcher, space, settings.segment_size_bytes, log_start)
         if log_start > dispatcher.trim_to and not writer.closed:
             try:
-                writer.stage_trim(log_start)
+                await stage_snapshot(writer, dispatcher.views, log_start, space)
                 snapshot_end = writer.end
             except (DiskFull, RecordTooLarge) as error:
                 logger.warning("Retention cannot write its snapshot yet: %s", error)
+
+
+async def stage_snapshot(writer: Writer, views: Iterable[View], log_start: int, space: Space) -> None:
+    """Restate every view, and then stage the trim. A snapshot that is cut short harms nothing.
+
+    On a nearly full disk the rest goes at once or not at all, lest vain attempts use up the reserve.
+    """
+    operations = (operation for view in views for operation in view.restate(writer))
+    while not writer.closed:
+        batch = list(islice(operations, None if space.nearly_full else SLICE_OPERATIONS))
+        if space.nearly_full or len(batch) < SLICE_OPERATIONS:
+            writer.stage_snapshot(batch, log_start)
+            return
+        writer.stage_snapshot(batch, None)
+        await asyncio.sleep(0)
 
 
 async def _clear(parking: Parking, dispatcher: Dispatcher, space: Space, segment_bytes: int, end: int) -> int:

@@ -15,7 +15,6 @@ from kerolox.store.log.repair import LogRepair
 from kerolox.store.log.segments import SCAN_BYTES
 from kerolox.store.views.dispatch import Dispatcher
 from kerolox.store.views.index_file import DamagedIndex
-from kerolox.store.views.queue_files import QueueFiles
 from kerolox.store.views.rebuild import Rebuilder
 
 CHUNKS_PER_STEP = 8
@@ -28,13 +27,12 @@ class Scrubber:
         self,
         log: Log,
         dispatcher: Dispatcher,
-        queue_files: QueueFiles,
         repair: LogRepair,
         rebuilder: Rebuilder,
     ) -> None:
         self._log = log
         self._dispatcher = dispatcher
-        self._queue_files = queue_files
+        self._queue_files = dispatcher.queues.files
         self._repair = repair
         self._rebuilder = rebuilder
         self._offset = 0
@@ -65,16 +63,17 @@ class Scrubber:
             self._offset = self._log.segments.end_of(offset)  # Where to go on if it cannot be mended.
             chunk = await self._repair.read_chunk(offset, SCAN_BYTES, self._dispatcher.offset)
             self._offset = chunk.end
-            for queue, run in self._dispatcher.saved_runs(chunk).items():
+            scans = self._dispatcher.scanner.scan_all(chunk)
+            for queue, run in self._dispatcher.queues.saved_runs(scans).items():
                 is_sound = await self._log.read(partial(self._queue_files.holds, run))
                 if not is_sound and not queue.dropped and run.first >= queue.min:
                     await self._rebuilder.queue(queue, run.first, run.end - 1)
 
     async def _scrub_index(self) -> None:
-        if index := self._dispatcher.index:
-            try:
-                if index.damage:
-                    raise DamagedIndex(index.damage)
-                await index.scrub()
-            except DamagedIndex as error:
-                await self._rebuilder.index(index, str(error))
+        index = self._dispatcher.index
+        try:
+            if index.damage:
+                raise DamagedIndex(index.damage)
+            await index.scrub()
+        except DamagedIndex as error:
+            await self._rebuilder.index(index, str(error))

@@ -5,25 +5,25 @@ are saved now and then. A checkpoint holds the CRC of the saved ones, which make
 atomic: recovery either takes it and replays the few later entries, or replays them all.
 """
 
+import mmap
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from struct import Struct
 
-import numpy as np
-from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
+from kerolox.protocol.buffers import Bytes
 from kerolox.store.disk import Disk, File
 from kerolox.store.errors import StoreError
 from kerolox.store.log.segments import read_or_nothing
-from kerolox.store.views.key_hashes import Numbers
+from kerolox.store.views.index_links import count_used, fill_entries, link, words_of
+from kerolox.store.views.scan import KEY
 
 HEADER = Struct(">qqqqii")  # Begin and end time, begin and end log offset, used slots, next entry number.
 ENTRY = Struct(">IqiI")  # Key hash, log offset, seconds since the begin time, previous entry in the slot.
-ENTRIES = np.dtype([("hash", ">u4"), ("offset", ">i8"), ("seconds", ">i4"), ("previous", ">u4")])
-SLOT = np.dtype(">u4")
+SLOT_BYTES = 4
 
 MAX_REPLAYED_ENTRIES = 2**20  # The slots are saved when they lag by this many.
 BLOCK_ENTRIES = 2**16
@@ -51,7 +51,7 @@ class Summary:
 
 
 def file_bytes(slots: int, entries: int) -> int:
-    return HEADER.size + slots * SLOT.itemsize + entries * ENTRY.size
+    return HEADER.size + slots * SLOT_BYTES + entries * ENTRY.size
 
 
 class IndexFile:
@@ -61,7 +61,7 @@ class IndexFile:
         self.summary = summary
         self._slot_count = slots
         self._entry_count = entries
-        self._slots: NDArray[np.uint32] | None = None
+        self._slots: memoryview | None = None
         self._unwritten = bytearray()  # The newest entries. They stay here while the disk is full.
         self.unsynced = False
 
@@ -69,22 +69,20 @@ class IndexFile:
     def room(self) -> int:
         return self._entry_count - self.summary.count
 
-    def add(self, hashes: Numbers, offsets: Numbers, times_ms: Numbers, first_since_ms: int) -> None:
-        """A follow-on file's first entry counts its seconds from the previous file's end."""
-        summary = self.summary
-        entries = np.empty(len(hashes), ENTRIES)
-        entries["hash"], entries["offset"] = hashes, offsets
-        seconds = (times_ms - summary.begin_ms) // 1000
+    def add(self, keys: bytes, since_ms: int) -> None:
+        """`since_ms` is the newest time so far. A follow-on file's first entry counts its seconds from it."""
+        summary, entries = self.summary, bytearray(len(keys) // KEY.size * ENTRY.size)
+        end_ms = fill_entries(
+            words_of(entries), Bytes(keys), summary.begin_ms, max(since_ms, summary.begin_ms)
+        )
         if summary.count == 1:
-            seconds[0] = (times_ms[0] - first_since_ms) // 1000
-        entries["seconds"] = seconds.clip(0, 2**31 - 1)
-        entries["previous"] = link(self._open_slots(), hashes, summary.count)
-        data = entries.tobytes()
-        self._unwritten += data
+            fill_entries(words_of(entries)[: ENTRY.size // 4], Bytes(keys), since_ms, summary.begin_ms)
+        link(words_of(entries), self._open_slots(), summary.count)
+        self._unwritten += entries
         self.unsynced = True
-        summary.entries_crc = crc32(data, summary.entries_crc)
-        summary.count += len(entries)
-        summary.end_ms, summary.end_offset = int(times_ms[-1]), int(offsets[-1])
+        summary.entries_crc = crc32(entries, summary.entries_crc)
+        summary.count += len(entries) // ENTRY.size
+        summary.end_ms, summary.end_offset = end_ms, KEY.unpack(keys[-KEY.size :])[1]
 
     def write(self, *, complete: bool = False) -> None:
         """Write the new entries, and the slots too if they lag far, or the file is full or closing."""
@@ -153,32 +151,31 @@ class IndexFile:
         return self._read(self._position(first), on_disk * ENTRY.size) + self._unwritten[start:stop]
 
     def _read_slots(self) -> bytes:
-        return self._read(HEADER.size, self._slot_count * SLOT.itemsize)
+        return self._read(HEADER.size, self._slot_count * SLOT_BYTES)
 
     def _newest_in(self, slot: int) -> int:
         if self.room or self.summary.slots_count < self.summary.count:
-            return int(self._open_slots()[slot])
-        return int.from_bytes(self._read(HEADER.size + slot * SLOT.itemsize, SLOT.itemsize))
+            return int.from_bytes(self._open_slots()[slot : slot + 1])
+        return int.from_bytes(self._read(HEADER.size + slot * SLOT_BYTES, SLOT_BYTES))
 
-    def _open_slots(self) -> NDArray[np.uint32]:
+    def _open_slots(self) -> memoryview:
         if self._slots is None:
             summary = self.summary
             saved = self._read_slots() if summary.slots_count > 1 else None
             if saved and crc32(saved) == summary.slots_crc:
-                slots = np.frombuffer(saved, SLOT).copy()
+                slots = words_of(bytearray(saved))
             else:
-                slots, summary.slots_count = np.zeros(self._slot_count, SLOT), 1
+                slots, summary.slots_count = empty_slots(self._slot_count), 1
             for first in range(summary.slots_count, summary.count, BLOCK_ENTRIES):
-                count = min(BLOCK_ENTRIES, summary.count - first)
-                entries = np.frombuffer(self._read_entries(first, count), ENTRIES)
-                if (link(slots, entries["hash"].astype(np.int64), first) != entries["previous"]).any():
+                entries = self._read_entries(first, min(BLOCK_ENTRIES, summary.count - first))
+                if linked(entries, slots, first) != entries:
                     raise DamagedIndex(f"the entries of {self.path} do not form chains")
             self._slots = slots
         return self._slots
 
-    def _write_slots(self, file: File, slots: NDArray[np.uint32]) -> None:
+    def _write_slots(self, file: File, slots: memoryview) -> None:
         """Pages that are and were empty are left out, so a nearly empty table stays sparse."""
-        summary, table, empty = self.summary, slots.data.cast("B"), bytes(PAGE_BYTES)
+        summary, table, empty, used_slots = self.summary, slots.cast("B"), bytes(PAGE_BYTES), 0
         for block in range(0, len(table), BLOCK_BYTES):
             new = bytes(table[block : block + BLOCK_BYTES])
             old = file.read(HEADER.size + block, len(new))
@@ -186,21 +183,19 @@ class IndexFile:
             used = [page for page in pages if not new[page] == old[page] == empty]
             for page in [slice(0, None)] if len(used) > len(pages) // 2 else used:
                 file.write(HEADER.size + block + page.start, new[page])
+                used_slots += count_used(words_of(new[page]))
         span = (summary.begin_ms, summary.end_ms, summary.begin_offset, summary.end_offset)
-        file.write(0, HEADER.pack(*span, np.count_nonzero(slots), summary.count))
+        file.write(0, HEADER.pack(*span, used_slots, summary.count))
         summary.slots_count, summary.slots_crc = summary.count, crc32(table)
 
 
-def link(slots: NDArray[np.uint32], hashes: Numbers, first_number: int) -> Numbers:
-    """Put consecutive entries at the heads of their slots, and return each one's predecessor."""
-    unsorted = hashes % len(slots)
-    order = unsorted.argsort(kind="stable")
-    slot, numbers = unsorted[order], order + first_number
-    shares_slot = slot[1:] == slot[:-1]
-    in_order = slots[slot].astype(np.int64)
-    in_order[1:][shares_slot] = numbers[:-1][shares_slot]
-    is_newest = np.append(~shares_slot, True)
-    slots[slot[is_newest]] = numbers[is_newest]
-    previous = np.empty_like(in_order)
-    previous[order] = in_order
-    return previous
+def empty_slots(count: int) -> memoryview:
+    """A page takes memory only once it is written."""
+    return memoryview(mmap.mmap(-1, count * SLOT_BYTES, mmap.MAP_PRIVATE)).cast("I")
+
+
+def linked(entries: bytes, slots: memoryview, first_number: int) -> bytearray:
+    """Replay entries into the slots, and return them with the links that they should have."""
+    copy = bytearray(entries)
+    link(words_of(copy), slots, first_number)
+    return copy

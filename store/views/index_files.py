@@ -11,18 +11,15 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kerolox.store.disk import Disk, is_passing, lacks_descriptors
 from kerolox.store.errors import StoreFailed
+from kerolox.store.log.segments import size_of
 from kerolox.store.settings import StoreSettings
-from kerolox.store.views.index_file import IndexFile, Summary
-from kerolox.store.views.key_hashes import Numbers, key_hashes
+from kerolox.store.views.index_file import IndexFile, Summary, file_bytes
+from kerolox.store.views.scan import KEY
 
 MAX_WALKED_ENTRIES = 1024  # By one job, so that a long chain does not hold up the others.
 _NAME_FORMAT = "%Y%m%d%H%M%S%f"
-
-Keyed = tuple[int, int, bytes, bytes]  # A record's log offset, store time, topic and properties.
 
 
 class Query(NamedTuple):
@@ -42,37 +39,41 @@ class Cursor(NamedTuple):
     number: int | None  # None: the head of the chain.
 
 
-def hash_records(records: Sequence[Keyed]) -> tuple[Numbers, Numbers, Numbers]:
-    """The hash, log offset and store time of each of their keys."""
-    if not records:
-        return (np.empty(0, np.int64),) * 3
-    offsets, times_ms, topics, properties = zip(*records, strict=True)
-    hashes, owners = key_hashes(topics, properties)
-    return hashes, np.array(offsets)[owners], np.array(times_ms)[owners]
-
-
 class IndexFiles:
-    def __init__(self, disk: Disk, folder: Path, settings: StoreSettings, saved: Sequence[Any]) -> None:
+    def __init__(self, disk: Disk, folder: Path, settings: StoreSettings) -> None:
         self._disk = disk
         self._folder = folder
         self._sizes = (settings.index_slots, settings.index_entries)
-        self._files = [IndexFile(disk, folder, *self._sizes, Summary(**summary)) for summary in saved]
+        self._files: list[IndexFile] = []
         self._expired: list[IndexFile] = []
         self._scrub: Iterator[None] = iter(())
 
-    def add(self, records: Sequence[Keyed]) -> None:
-        hashes, offsets, times_ms = hash_records(records)
-        # A chain's times never go back, though those of imported records may.
-        times_ms = np.maximum(
-            np.maximum.accumulate(times_ms), self._files[-1].summary.end_ms if self._files else 0
-        )
-        while len(hashes):
-            since_ms = self._files[-1].summary.end_ms if self._files else int(times_ms[0])
+    def fault_in(self, saved: Sequence[Any]) -> str | None:
+        for path in (self._folder / summary["name"] for summary in saved):
+            if size_of(self._disk, path) != file_bytes(*self._sizes):
+                return f"{path} was missing or of the wrong size"
+        return None
+
+    def load(self, saved: Sequence[Any]) -> None:
+        """Take the files that a checkpoint names, and delete the rest."""
+        disk, folder = self._disk, self._folder
+        self._files = [IndexFile(disk, folder, *self._sizes, Summary(**summary)) for summary in saved]
+        disk.make_directory(folder)
+        disk.sync_directory(folder.parent)
+        for name in disk.list(folder):
+            if name.isdigit() and all(name != summary["name"] for summary in saved):
+                disk.remove(folder / name)
+
+    def add(self, keys: bytes) -> None:
+        """Take a scan's keys."""
+        while keys:
+            _, offset, time_ms = KEY.unpack_from(keys)
+            since_ms = self._files[-1].summary.end_ms if self._files else time_ms
             if not self._files or not self._files[-1].room:
-                self._roll(int(times_ms[0]), int(offsets[0]))
-            room = self._files[-1].room
-            self._files[-1].add(hashes[:room], offsets[:room], times_ms[:room], since_ms)
-            hashes, offsets, times_ms = hashes[room:], offsets[room:], times_ms[room:]
+                self._roll(max(time_ms, since_ms, 0), offset)
+            room_bytes = self._files[-1].room * KEY.size
+            self._files[-1].add(keys[:room_bytes], since_ms)
+            keys = keys[room_bytes:]
             try:
                 self._files[-1].write()
             except OSError as error:

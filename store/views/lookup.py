@@ -6,7 +6,6 @@ itself, before any limit applies.
 
 from collections import deque
 from functools import partial
-from struct import error as StructError
 from typing import NamedTuple
 
 from kerolox.protocol.hashing import key_hash
@@ -29,7 +28,7 @@ from kerolox.store.views.dispatch import Dispatcher
 from kerolox.store.views.index import Index
 from kerolox.store.views.index_file import DamagedIndex
 from kerolox.store.views.index_files import Cursor, Query
-from kerolox.store.views.reader import MAX_REPAIR_ATTEMPTS, Reader
+from kerolox.store.views.reader import MAX_REPAIR_ATTEMPTS, Reader, Wanted
 from kerolox.store.views.rebuild import Rebuilder
 
 MAX_BOOKMARKS = 256
@@ -84,7 +83,7 @@ class Lookup:
                 await self._check_is_not_log_damage(offset)
             _, _, topic, queue_id, queue_offset, _, _ = head_at(record)
             name = topic.decode()
-        except (Expired, StructError, IndexError, ValueError):
+        except (Expired, IndexError, ValueError):
             return None
         found = await self._record_at(name, queue_id, queue_offset)
         return found if found and claimed_size(found, offset) and not is_stand_in(found) else None
@@ -100,7 +99,7 @@ class Lookup:
         before: int | None,
     ) -> list[bytes]:
         index = self._dispatcher.index
-        if index is None:
+        if not index.is_on:
             raise StoreError("the key index is switched off. Set [store] index = true, and restart the node.")
         for _ in range(MAX_REPAIR_ATTEMPTS):
             if index.damage:
@@ -158,19 +157,19 @@ class Lookup:
         return min(reversed(usable), key=lambda mark: mark.log_offset).cursor if usable else None
 
     async def _record_at(self, topic: str, queue_id: int, queue_offset: int) -> bytes | None:
-        queue = self._queues.by_key.get((topic, queue_id))
+        request = (topic, queue_id, queue_offset, Wanted(1, 0, None, stand_ins=True))
         try:
-            return await self._reader.record_at(queue, queue_offset) if queue else None
+            return (await self._reader.pull(*request)).data
         except Expired:
             return None
 
     def _hot_record(self, offset: int) -> bytes:
         """A small record that is in memory and intact, or nothing. It saves a round trip to the worker."""
         log = self._log
-        if log.closed or not max(log.start, log.hot_from) <= offset < self._dispatcher.offset:
+        if log.closed or not log.start <= offset < self._dispatcher.offset:
             return b""
-        size = claimed_size(log.maps.read(offset, PLACE_BYTES), offset)
-        record = log.maps.read(offset, size) if size <= MAX_HOT_RECORD_BYTES else b""
+        size = claimed_size(bytes(log.maps.read(offset, PLACE_BYTES)), offset)
+        record = bytes(log.maps.read(offset, size)) if size <= MAX_HOT_RECORD_BYTES else b""
         return record if is_intact(record, offset, log.segments.imported_end) else b""
 
     async def _intact_record(self, offset: int) -> bytes:

@@ -11,7 +11,7 @@ from kerolox.store.log.parked_records import PARKED_TOPIC, SOURCE, Outcome, Park
 from kerolox.store.log.repair import LogRepair
 from kerolox.store.views.dispatch import Dispatcher
 from kerolox.store.views.lookup import Lookup
-from kerolox.store.views.parked_table import Row
+from kerolox.store.views.parked_rows import Row
 
 MAX_BATCH_ROWS = 256
 MAX_BATCH_BYTES = 2**20  # A batch is larger only by its last record.
@@ -24,19 +24,16 @@ class ParkedReader:
     def __init__(self, log: Log, dispatcher: Dispatcher, repair: LogRepair, lookup: Lookup) -> None:
         self._log = log
         self._table = dispatcher.parked
-        self._has_index = dispatcher.index is not None
+        self._has_index = dispatcher.index.is_on
         self._repair = repair
         self._lookup = lookup
 
     def read_hot(self, row: Row) -> Parked | None:
         """Without waiting, or None if that takes `read`."""
         log = self._log
-        if log.closed or row.log_offset < max(log.start, log.hot_from):
+        if log.closed or row.log_offset < log.start:
             return None
-        try:
-            return _parked(row, log.maps.read(row.log_offset, row.size))
-        except OSError:
-            return None
+        return _parked(row, bytes(log.maps.read(row.log_offset, row.size)))
 
     async def read(self, rows: Sequence[Row]) -> list[Parked | StoreError]:
         """One for each row, so that a damaged record does not hold up the others."""

@@ -1,4 +1,4 @@
-"""The ConsumeQueue files. Every method blocks and keeps nothing open, so queues cost no descriptors.
+"""The ConsumeQueue files. A method blocks unless it says so, and keeps nothing open.
 
 Entries carry no checksum. Whoever reads one checks it against the record that it names.
 """
@@ -9,7 +9,6 @@ from contextlib import closing
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
-from struct import Struct
 from typing import NamedTuple
 
 from kerolox.protocol.limits import topic_name_fault
@@ -17,14 +16,20 @@ from kerolox.protocol.record_layout import MAX_RECORD_BYTES
 from kerolox.store.disk import Disk
 from kerolox.store.log.chunks import is_intact
 from kerolox.store.log.light_queues import lies_at
-from kerolox.store.log.segments import Segments, file_name, numbered_files, read_or_nothing, size_of
+from kerolox.store.log.segments import (
+    Segments,
+    file_name,
+    numbered_files,
+    read_or_nothing,
+    remove_folder,
+    size_of,
+)
+from kerolox.store.views.queue_entries import ENTRY, encode_entry
+from kerolox.store.views.scan import QueueKey
 
-ENTRY = Struct(">qiq")  # Log offset, record size, tag hash.
-BLANK_ENTRY = ENTRY.pack(0, 0x7FFFFFFF, 0)  # Stands before the first entry of a queue that starts late.
+BLANK_ENTRY = encode_entry(0, 0x7FFFFFFF, 0)  # Stands before the first entry of a queue that starts late.
 
 MAX_CACHED_PATHS = 8192
-
-QueueKey = tuple[str, int]  # Topic and queue id.
 
 
 class Run(NamedTuple):
@@ -43,9 +48,28 @@ class Run(NamedTuple):
 class QueueFiles:
     def __init__(self, disk: Disk, folder: Path, file_entries: int) -> None:
         self._disk = disk
-        self._folder = folder
+        self.folder = folder
         self.file_entries = file_entries
         self._file_bytes = file_entries * ENTRY.size
+
+    def is_empty(self) -> bool:
+        return not (self._disk.exists(self.folder) and self._disk.list(self.folder))
+
+    def make_folder(self, *, empty: bool) -> None:
+        if empty:
+            remove_folder(self._disk, self.folder)
+        self._disk.make_directory(self.folder)
+        self._disk.sync_directory(self.folder.parent)
+
+    def read_cached(self, key: QueueKey, first: int, count: int) -> bytes:
+        """As `read`, but only as far as the entries are in memory. So it does not block."""
+        position = first * ENTRY.size % self._file_bytes
+        size = min(count * ENTRY.size, self._file_bytes - position)
+        try:
+            with closing(self._disk.open(self.path_of(key, first))) as file:
+                return bytes(file.map(position, size).resident(0, size))
+        except OSError:  # A reader thread will meet it too, and report it.
+            return b""
 
     def read(self, key: QueueKey, first: int, count: int) -> bytes:
         """Stops at the file's end. What a missing or short file lacks reads as zeros."""
@@ -71,20 +95,24 @@ class QueueFiles:
         is_own = is_intact(record, offset, segments.imported_end) and lies_at(record, *key, queue_offset)
         return offset if is_own else None
 
-    def search(self, key: QueueKey, first: int, end: int, log_offset: int) -> int:
-        """The first queue offset in a range whose entry is at or after this log offset, or `end`."""
+    def first_kept(self, segments: Segments, log_start: int, key: QueueKey, first: int, end: int) -> int:
+        """A queue's new minimum. In doubt it stays low, which a read corrects. Too high would skip."""
 
         def log_offset_at(queue_offset: int) -> int:
             return int(ENTRY.unpack(self.read(key, queue_offset, 1))[0])
 
-        return bisect_left(range(end), log_offset, first, key=log_offset_at)
+        found = bisect_left(range(end), log_start, first, key=log_offset_at)
+        if found <= first:
+            return first
+        offset = self.verified_offset(segments, key, found - 1)
+        return found if offset is not None and offset < log_start else first
 
     def save(self, dropped_topics: Iterable[str], runs: Iterable[Run]) -> None:
         """Durably delete the topics' files, and then write the runs."""
         for topic in dropped_topics:
             if self._disk.exists(folder := self._topic_folder(topic)):
                 self._disk.remove_tree(folder)
-            self._disk.sync_directory(self._folder)
+            self._disk.sync_directory(self.folder)
         files: dict[Path, None] = {}
         folders: dict[Path, None] = {}
         for run in runs:
@@ -112,10 +140,10 @@ class QueueFiles:
 
     def path_of(self, key: QueueKey, queue_offset: int) -> Path:
         start = queue_offset // self.file_entries * self._file_bytes
-        return _file_path(self._folder, key, start)
+        return _file_path(self.folder, key, start)
 
     def _topic_folder(self, topic: str) -> Path:
-        return self._folder / _folder_name(topic)
+        return self.folder / _folder_name(topic)
 
     def _write(self, run: Run) -> Iterable[tuple[Path, bool]]:
         """Yield each file written, and whether its name may not be durable yet."""

@@ -1,33 +1,38 @@
-"""Every queue's range, and its newest entries, which wait in memory for the next checkpoint. No I/O.
+"""The queues as a view: each one's range, and its newest entries, which wait for the next checkpoint.
 
 Invariant: entries [min, saved) are in the queue's files, and [saved, max) are in its `tail`.
 A dropped topic's files are deleted before any entry of its next life is written.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
-from kerolox.protocol.hashing import java_hash
-from kerolox.store.views.queue_files import ENTRY, QueueKey, Run
+from kerolox.store.errors import StoreError
+from kerolox.store.host import Worker
+from kerolox.store.log.segments import Segments
+from kerolox.store.log.tables import STATE_TOPIC, DropQueues, NextOffset
+from kerolox.store.log.writer import Writer
+from kerolox.store.views.queue_entries import ENTRY
+from kerolox.store.views.queue_files import QueueFiles, Run
+from kerolox.store.views.scan import QueueKey, Scan
+from kerolox.store.views.view import Save, View
 
-MAX_CACHED_TAGS = 16_384
-MAX_CACHED_TAG_BYTES = 256
+READ_AHEAD_ENTRIES = 2048  # Beyond those that a pull asks for.
+MAX_READ_AHEAD_BYTES = 8 * 2**20  # Of all queues together.
+READ_AHEAD_OVERHEAD_BYTES = 256  # For each of them.
 
 
 class Queue:
-    __slots__ = ("dropped", "key", "max", "min", "saved", "tail", "topic", "warm_from", "warm_log_offset")
+    __slots__ = ("dropped", "key", "max", "min", "saved", "tail")
 
     def __init__(self, key: QueueKey, min_offset: int, max_offset: int) -> None:
         self.key = key
-        self.topic = key[0].encode()
         self.min = min_offset
         self.saved = self.max = max_offset
         self.tail = bytearray()
         self.dropped = False
-        # Saved entries from this one on are in the page cache, for as long as its record is.
-        self.warm_from = 0
-        self.warm_log_offset = -1
 
     def tail_entries(self, first: int, count: int) -> bytes:
         start = (first - self.saved) * ENTRY.size
@@ -40,77 +45,181 @@ class Queue:
         return self.saved + found
 
 
-class Unsaved(NamedTuple):
-    dropped_topics: list[str]
-    runs: list[tuple[Queue, Run]]
+class Queues(View):
+    name = "queues"
 
-
-class Queues:
-    def __init__(self, saved: dict[str, Any] | None = None) -> None:
+    def __init__(self, files: QueueFiles, segments: Segments, worker: Worker) -> None:
+        self.files = files
+        self._segments = segments
+        self._worker = worker
         self.by_key: dict[QueueKey, Queue] = {}
         self._by_topic: dict[str, list[Queue]] = {}
-        self._undeleted_topics: list[str] = []
-        self.dropped_at: dict[str, int] = dict(saved["dropped_at"]) if saved else {}  # Log offsets.
+        self.dropped_at: dict[str, int] = {}  # Log offsets.
         self.unsaved_entries = 0
-        for topic, queue_id, min_offset, max_offset in saved["ranges"] if saved else ():
-            self.add((topic, queue_id), min_offset, max_offset)
+        self._changed: dict[QueueKey, None] = {}
+        self._undeleted_topics: list[str] = []
+        self._expired: dict[Queue, int] = {}  # Those with files to delete, and their minimum at the trim.
+        self._read_ahead: dict[Queue, tuple[int, bytes]] = {}  # The oldest comes first.
+        self._read_ahead_bytes = 0
 
     def __iter__(self) -> Iterator[Queue]:
         return iter(self.by_key.values())
 
-    def add(self, key: QueueKey, min_offset: int, max_offset: int) -> Queue:
+    def fault_in(self, saved: Any) -> str | None:
+        """Single files are checked when they are read, so that start-up need not open them all."""
+        has_entries = any(low < high for _, _, low, high in saved["ranges"])
+        return (
+            f"{self.files.folder.name}/ was missing or empty"
+            if has_entries and self.files.is_empty()
+            else None
+        )
+
+    def load(self, saved: Any) -> None:
+        self.files.make_folder(empty=False)
+        self.dropped_at = dict(saved["dropped_at"])
+        for topic, queue_id, min_offset, max_offset in saved["ranges"]:
+            self._add((topic, queue_id), min_offset, max_offset)
+
+    def reset(self) -> None:
+        self.files.make_folder(empty=True)
+
+    def apply(self, scan: Scan) -> None:
+        by_key, changed = self.by_key, self._changed
+        for new in scan.queues:
+            key = new.key
+            queue = by_key.get(key)
+            if queue is None or queue.max != new.first:
+                queue = self._queue_at(key, new.first, new.log_offset)
+            queue.tail += new.entries
+            self.unsaved_entries += new.end - queue.max
+            queue.max = new.end
+            changed[key] = None
+        for operation in scan.operations:
+            match operation:
+                case DropQueues(topic):
+                    self._drop(topic, scan.operations_at)
+                case NextOffset(topic, queue_id, queue_offset):
+                    changed[self._queue_at((topic, queue_id), queue_offset, scan.operations_at).key] = None
+
+    def checkpoint(self, *, complete: bool) -> Save:
+        ranges = [(*queue.key, queue.min, queue.max) for queue in self]
+        runs = {
+            queue: Run(queue.key, queue.saved, bytes(queue.tail), queue.saved <= queue.min)
+            for queue in self
+            if queue.tail
+        }
+        content = {"ranges": ranges, "dropped_at": dict(self.dropped_at)}
+        return partial(self._save, list(self._undeleted_topics), runs, content)
+
+    def restate(self, writer: Writer) -> Iterator[NextOffset]:
+        """A queue that is newer than these has all its records behind any trim."""
+        for topic, queue_id in list(self.by_key):
+            next_offset = writer.next_queue_offset(topic, queue_id)
+            if topic != STATE_TOPIC and (next_offset or writer.has_light_queue(topic)):
+                yield NextOffset(topic, queue_id, next_offset)
+
+    async def trim(self, log_start: int) -> Callable[[], object]:
+        queues = [queue for queue in self if queue.min < queue.max]
+        in_tail = [queue.search_tail(log_start) for queue in queues]
+        spans = [(queue.key, queue.min, queue.saved) for queue in queues]
+        first_kept = partial(self.files.first_kept, self._segments, log_start)
+        in_files = await self._worker.run(lambda: [first_kept(*span) for span in spans])
+
+        def forget() -> None:
+            self.dropped_at = {topic: at for topic, at in self.dropped_at.items() if at > log_start}
+            for queue, from_tail, from_files in zip(queues, in_tail, in_files, strict=True):
+                new_min = max(queue.min, from_tail if from_tail > queue.saved else from_files)
+                if new_min // self.files.file_entries > queue.min // self.files.file_entries:
+                    self._expired[queue] = new_min
+                queue.min = new_min
+
+        return forget
+
+    async def prune(self) -> None:
+        if limits := [(queue.key, low) for queue, low in self._expired.items() if not queue.dropped]:
+            await self._worker.run(lambda: self.files.remove_below(limits))
+        self._expired = {}
+
+    async def free_expired_entries(self) -> None:
+        limits = [(queue.key, min(queue.min, queue.saved)) for queue in self]
+        await self._worker.run(lambda: self.files.deallocate_below(limits))
+
+    def take_changed(self) -> dict[QueueKey, None]:
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def cached_entries(self, queue: Queue, first: int, count: int) -> bytes:
+        """As many as can be had without waiting for the disk. Opening a file is dear, so read ahead."""
+        if first >= queue.saved:
+            return queue.tail_entries(first, count)
+        count = min(count, queue.saved - first, self.files.file_entries - first % self.files.file_entries)
+        start, entries = self._read_ahead.get(queue) or (0, b"")
+        if not start <= first <= start + len(entries) // ENTRY.size - count:
+            self._forget_read_ahead(queue)
+            # The more queues are read, the less each gets, so that they do not push each other out.
+            share = MAX_READ_AHEAD_BYTES // ENTRY.size // (4 * len(self._read_ahead) + 1)
+            ahead = min(count + min(READ_AHEAD_ENTRIES, share), queue.saved - first)
+            start, entries = self._read_ahead[queue] = first, self.files.read_cached(queue.key, first, ahead)
+            self._read_ahead_bytes += len(entries) + READ_AHEAD_OVERHEAD_BYTES
+            while self._read_ahead_bytes > MAX_READ_AHEAD_BYTES:
+                self._forget_read_ahead(next(iter(self._read_ahead)))
+        return entries[(first - start) * ENTRY.size : (first - start + count) * ENTRY.size]
+
+    async def mend(self, queue: Queue, run: Run) -> None:
+        """Write entries again. A copy that was read ahead would go on hiding a message from a filter."""
+        try:
+            await self._worker.run(lambda: self.files.save((), [run]))
+        finally:
+            self._forget_read_ahead(queue)
+
+    def saved_runs(self, scans: Iterable[Scan]) -> dict[Queue, Run]:
+        """What each queue's files should say of these dispatched records."""
+        found: dict[Queue, tuple[int, bytearray]] = {}
+        for new in (new for scan in scans for new in scan.queues):
+            queue = self.by_key.get(new.key)
+            if queue and new.first < queue.saved and new.log_offset >= self.dropped_at.get(new.key[0], 0):
+                entries = new.entries[: (queue.saved - new.first) * ENTRY.size]
+                found.setdefault(queue, (new.first, bytearray()))[1].extend(entries)
+        return {
+            queue: Run(queue.key, first, bytes(entries), first <= queue.min)
+            for queue, (first, entries) in found.items()
+        }
+
+    def _add(self, key: QueueKey, min_offset: int, max_offset: int) -> Queue:
         queue = self.by_key[key] = Queue(key, min_offset, max_offset)
         self._by_topic.setdefault(key[0], []).append(queue)
         return queue
 
-    def drop(self, topic: str, log_offset: int) -> list[QueueKey]:
-        dropped = self._by_topic.pop(topic, [])
-        for queue in dropped:
+    def _queue_at(self, key: QueueKey, queue_offset: int, log_offset: int) -> Queue:
+        """A queue that is new here may start at any offset, since the log may start in mid-history."""
+        queue = self.by_key.get(key) or self._add(key, queue_offset, queue_offset)
+        if queue.max != queue_offset:
+            raise StoreError(
+                f"the record at {log_offset:,} has queue {key[1]} of {key[0]!r} at {queue_offset:,}, "
+                f"but {queue.max:,} comes next. Run `kerolox store rebuild`, or failing that `salvage`."
+            )
+        return queue
+
+    def _drop(self, topic: str, log_offset: int) -> None:
+        for queue in self._by_topic.pop(topic, []):
             queue.dropped = True
             self.unsaved_entries -= queue.max - queue.saved
             del self.by_key[queue.key]
+            self._forget_read_ahead(queue)
+            self._changed[queue.key] = None
         self.dropped_at[topic] = log_offset
         self._undeleted_topics.append(topic)
-        return [queue.key for queue in dropped]
 
-    def describe(self) -> dict[str, Any]:
-        """What a checkpoint keeps, and the constructor takes."""
-        ranges = [(*queue.key, queue.min, queue.max) for queue in self]
-        return {"ranges": ranges, "dropped_at": dict(self.dropped_at)}
+    async def _save(self, dropped_topics: list[str], runs: dict[Queue, Run], content: Any) -> Any:
+        await self._worker.run(lambda: self.files.save(dropped_topics, runs.values()))
+        del self._undeleted_topics[: len(dropped_topics)]
+        for queue, run in runs.items():
+            if not queue.dropped:
+                del queue.tail[: len(run.entries)]
+                queue.saved = run.end
+                self.unsaved_entries -= run.end - run.first
+        return content
 
-    def unsaved(self) -> Unsaved:
-        runs = [
-            (queue, Run(queue.key, queue.saved, bytes(queue.tail), queue.saved <= queue.min))
-            for queue in self
-            if queue.tail
-        ]
-        return Unsaved(list(self._undeleted_topics), runs)
-
-    def mark_saved(self, unsaved: Unsaved, hot_from: int) -> None:
-        del self._undeleted_topics[: len(unsaved.dropped_topics)]
-        for queue, run in unsaved.runs:
-            if queue.dropped:
-                continue
-            if queue.warm_log_offset < hot_from:
-                queue.warm_from, queue.warm_log_offset = run.first, ENTRY.unpack_from(run.entries)[0]
-            del queue.tail[: len(run.entries)]
-            queue.saved += len(run.entries) // ENTRY.size
-            self.unsaved_entries -= len(run.entries) // ENTRY.size
-
-
-class TagHashes(dict[bytes, int]):
-    """A bounded cache: index it with a tag. No tag hashes to 0."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[int] = set()  # Hashes of real tags. Any other in a queue entry may be damage.
-
-    def __missing__(self, tag: bytes) -> int:
-        if max(len(self), len(self.seen)) >= MAX_CACHED_TAGS:
-            self.clear()
-            self.seen.clear()
-        code = java_hash(tag.decode(errors="replace"))
-        self.seen.add(code)
-        if len(tag) <= MAX_CACHED_TAG_BYTES:
-            self[tag] = code
-        return code
+    def _forget_read_ahead(self, queue: Queue) -> None:
+        if kept := self._read_ahead.pop(queue, None):
+            self._read_ahead_bytes -= len(kept[1]) + READ_AHEAD_OVERHEAD_BYTES

@@ -13,14 +13,13 @@ from typing import Any
 from kerolox.store.disk import is_full
 from kerolox.store.errors import DiskFull, Expired
 from kerolox.store.health import Health, Tasks
-from kerolox.store.host import Worker
-from kerolox.store.log.chunks import Chunk, heads
+from kerolox.store.log.chunks import Chunk
 from kerolox.store.log.commit_log import Log
 from kerolox.store.log.repair import LogRepair
 from kerolox.store.log.segments import SCAN_BYTES
 from kerolox.store.views.dispatch import Dispatcher
 from kerolox.store.views.index import Index
-from kerolox.store.views.queue_files import QueueFiles, Run
+from kerolox.store.views.queue_files import Run
 from kerolox.store.views.queues import Queue
 
 logger = logging.getLogger("kerolox.store")
@@ -32,8 +31,6 @@ class Rebuilder:
         log: Log,
         repair: LogRepair,
         dispatcher: Dispatcher,
-        queue_files: QueueFiles,
-        worker: Worker,
         health: Health,
         tasks: Tasks,
         on_mended: Callable[[str], None],
@@ -41,8 +38,7 @@ class Rebuilder:
         self._log = log
         self._repair = repair
         self._dispatcher = dispatcher
-        self._queue_files = queue_files
-        self._worker = worker
+        self._queue_files = dispatcher.queues.files
         self._health = health
         self._tasks = tasks
         self._on_mended = on_mended
@@ -89,7 +85,7 @@ class Rebuilder:
                 break
             chunk = await self._next_chunk(offset)
             offset = chunk.end
-            run = self._dispatcher.saved_runs(chunk).get(queue)
+            run = self._dispatcher.queues.saved_runs(self._dispatcher.scanner.scan_all(chunk)).get(queue)
             if run is None:
                 continue
             if run.first > expected:  # So have those before the first that it holds.
@@ -116,7 +112,7 @@ class Rebuilder:
     async def _save(self, queue: Queue, run: Run) -> None:
         try:
             if not queue.dropped:
-                await self._worker.run(lambda: self._queue_files.save((), [run]))
+                await self._dispatcher.queues.mend(queue, run)
         except OSError as error:
             if is_full(error):
                 raise DiskFull(f"the disk is too full to rebuild a queue of {queue.key[0]!r}") from error
@@ -129,13 +125,13 @@ class Rebuilder:
             offset = self._log.start
             while offset < self._dispatcher.offset:
                 chunk = await self._next_chunk(offset)
-                offset, records = chunk.end, heads(chunk, self._log.segments.size_bytes)
-                keyed = [(chunk.offset + at, ms, topic, rest) for at, _, topic, _, _, ms, rest in records]
+                offset = chunk.end
+                keys = b"".join(scan.keys for scan in self._dispatcher.scanner.scan_all(chunk))
                 if offset < self._dispatcher.offset:
-                    await index.refill(keyed)
+                    await index.refill(keys)
                     continue
                 index.damage = None  # In the same turn, so that reput takes over without a gap.
-                await index.refill(keyed)
+                await index.refill(keys)
                 break
         except OSError as error:
             raise self._health.fail("rebuilding the index", error) from error

@@ -7,18 +7,16 @@ has seen survives a crash and a failover.
 import asyncio
 import logging
 from collections.abc import Callable, Collection
-from struct import error as StructError
 
 from kerolox.store.errors import DamagedLog, StoreError
 from kerolox.store.health import Health, Tasks
 from kerolox.store.log.chunks import Chunk
 from kerolox.store.log.commit_log import Log
-from kerolox.store.log.digest import Digest
 from kerolox.store.log.repair import LogRepair
 from kerolox.store.log.segments import SCAN_BYTES
 from kerolox.store.views.checkpoint import Checkpointer
 from kerolox.store.views.dispatch import Dispatcher
-from kerolox.store.views.queue_files import QueueKey
+from kerolox.store.views.scan import QueueKey
 
 MAX_SLICE_BYTES = 2 * 2**20  # What is dispatched without yielding to the event loop.
 MAX_UNSAVED_ENTRIES = 2**21  # Past this, reput waits for a checkpoint.
@@ -57,17 +55,16 @@ class Reput:
         start = dispatcher.offset
         if start >= limit or self.paused or self._log.closed or self._health.error:
             return
-        changed: dict[QueueKey, None] = {}
         stop = start if self._congested() else min(limit, start + MAX_SLICE_BYTES)
         while dispatcher.offset < stop and (recent := self._log.recent(dispatcher.offset)):
-            if not self._dispatch(*recent, limit, changed):
+            if not self._dispatch(recent, limit):
                 return
         if dispatcher.offset < limit:
             self.paused = True
             self._tasks.start("dispatching the log", self._work_off_backlog())
         if dispatcher.offset > start:
             self._checkpointer.notice_progress()
-            self._on_dispatched(changed)
+            self._on_dispatched(dispatcher.queues.take_changed())
 
     def resume(self) -> None:
         self.paused = False
@@ -81,14 +78,13 @@ class Reput:
             await self._wait_for_room()
             self._log.check_open()
             recent = self._log.recent(dispatcher.offset)
-            chunk, digest = recent or (await read(dispatcher.offset, SCAN_BYTES, self.limit), None)
+            chunk = recent or await read(dispatcher.offset, SCAN_BYTES, self.limit, stream=True)
             if not chunk.data:
                 return
-            changed: dict[QueueKey, None] = {}
-            self._dispatch(chunk, digest, self.limit, changed)
+            self._dispatch(chunk, self.limit)
             self._health.check()
             self._checkpointer.notice_progress()
-            self._on_dispatched(changed)
+            self._on_dispatched(dispatcher.queues.take_changed())
             on_slice()
 
     async def _work_off_backlog(self) -> None:
@@ -104,28 +100,22 @@ class Reput:
                 self.paused = False
                 return
 
-    def _dispatch(
-        self, chunk: Chunk, digest: Digest | None, limit: int, changed: dict[QueueKey, None]
-    ) -> bool:
+    def _dispatch(self, chunk: Chunk, limit: int) -> bool:
         try:
-            if digest and self._dispatcher.offset == chunk.offset and chunk.end <= limit:
-                self._dispatcher.dispatch_digest(digest, chunk.end, changed)
-            else:
-                self._dispatcher.dispatch(chunk, limit, changed)
-        except (StoreError, StructError, ValueError, IndexError) as error:  # Intact bytes that make no sense.
+            self._dispatcher.dispatch(chunk, limit)
+        except (StoreError, ValueError, IndexError, OverflowError) as error:  # Intact, and yet nonsense.
             self._health.fail(f"dispatching the records from {self._dispatcher.offset:,}", error)
             return False
         return True
 
     def _congested(self) -> bool:
-        index = self._dispatcher.index
-        too_many = self._dispatcher.queues.unsaved_entries >= MAX_UNSAVED_ENTRIES
-        return too_many or (index is not None and index.congested)
+        dispatcher = self._dispatcher
+        return dispatcher.queues.unsaved_entries >= MAX_UNSAVED_ENTRIES or dispatcher.index.congested
 
     async def _wait_for_room(self) -> None:
         await asyncio.sleep(0)
-        if (index := self._dispatcher.index) and index.congested:
-            await index.drain()
+        if self._dispatcher.index.congested:
+            await self._dispatcher.index.drain()
         while self._dispatcher.queues.unsaved_entries >= MAX_UNSAVED_ENTRIES:
             if not await self._checkpointer.save():
                 await asyncio.sleep(RETRY_DELAY_S)

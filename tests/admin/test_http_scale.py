@@ -34,19 +34,19 @@ async def test_paging_reaches_all_100_000_of_a_key_and_walks_its_chain_in_linear
 
 
 async def test_sends_and_other_queries_go_on_while_a_query_waits_for_the_disk(tmp_path, monkeypatch):
-    async with serving(tmp_path, store=replace(SMALL_STORE, hot_bytes=0)) as apis:
+    async with serving(tmp_path) as apis:
         api, wire = apis["a"], await apis["a"].cluster.wire("a")
         await api.create()
         await api.send("a")
-        reading, go_on, read_spans = threading.Event(), threading.Event(), Segments.read_spans
+        reading, go_on, read = threading.Event(), threading.Event(), Segments.read
 
         def held(*arguments):
             reading.set()
             go_on.wait(60)
-            return read_spans(*arguments)
+            return read(*arguments)
 
         monkeypatch.setattr(Store, "pull_hot", lambda *arguments: None)
-        monkeypatch.setattr(Segments, "read_spans", held)
+        monkeypatch.setattr(Segments, "read", held)
         query = asyncio.create_task(api.error("GET", "/v1/topics/t/messages"))
         try:
             assert await asyncio.to_thread(reading.wait, 10)

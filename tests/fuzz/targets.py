@@ -1,5 +1,6 @@
 """What each parser must do with any bytes, and valid inputs for a fuzzer to start from."""
 
+from array import array
 from contextlib import suppress
 
 from zlib_ng.zlib_ng import crc32
@@ -7,6 +8,7 @@ from zlib_ng.zlib_ng import crc32
 from kerolox.node.broker.errors import Refusal
 from kerolox.node.remoting.heartbeats import parse_heartbeat
 from kerolox.protocol.batch import decode_batch, encode_batch
+from kerolox.protocol.buffers import Bytes
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import Command, FrameReader
 from kerolox.protocol.properties import decode_properties
@@ -18,7 +20,14 @@ from kerolox.replication.controller.raft import messages as raft
 from kerolox.replication.controller.state import ClusterState, Election, GroupState, Proposal, Report
 from kerolox.replication.ha import messages as stream
 from kerolox.replication.ha.epochs import Epoch, LogShape, plan_alignment
+from kerolox.store import StoreError
 from kerolox.store.log.chunks import heads, index_keys, intact_prefix
+from kerolox.store.views.gather import Gather
+from kerolox.store.views.index_file import empty_slots, linked
+from kerolox.store.views.index_links import count_used, fill_entries, words_of
+from kerolox.store.views.parked_rows import NEVER, ROW_BYTES, ParkedRows
+from kerolox.store.views.queue_entries import ENTRY, KnownTags, encode_entry
+from kerolox.store.views.scan import KEY, Scanner
 
 SEGMENT_BYTES = 4096
 
@@ -41,6 +50,44 @@ def check_record(data):
             assert queue_offset == record.queue_offset
             keys = [key.decode(errors="replace") for key in index_keys(properties)]
             assert keys == [*filter(None, [record.unique_key]), *record.keys]
+
+
+def check_scan(data):
+    try:
+        scan = Scanner(SEGMENT_BYTES, True).scan(data, 0, 0, len(data))
+    except (StoreError, ValueError):
+        return
+    assert scan.end <= len(data) and len(scan.keys) % KEY.size == 0
+    for new in scan.queues:
+        assert all(offset + size <= scan.end for offset, size, _ in ENTRY.iter_unpack(new.entries))
+
+
+def check_gather(data):
+    """Two queue entries, and then the log."""
+    entries, log = data[: 2 * ENTRY.size], data[2 * ENTRY.size :]
+    sealed = log[:-CHECKSUM_BYTES] + checksum_pair(crc32(log[:-CHECKSUM_BYTES]))
+    for source, tags, imported_end in ((log, None, 2**62), (sealed, frozenset("a"), 0)):
+        gather = Gather(("t", 1), 32, 1000, tags, False, KnownTags(), 0, 2**40, imported_end)
+        found, count, end = gather.run(2, entries, lambda at, size, log=source: log[at : at + size], 100)
+        assert count == len(decode_records(found)) <= end - 2 <= 2
+
+
+def check_index(data):
+    entries, slots = bytearray(data[: len(data) // KEY.size * KEY.size]), empty_slots(7)
+    chained = linked(entries, slots, 1)
+    assert linked(chained, empty_slots(7), 1) == chained
+    assert count_used(slots) <= len(entries) // KEY.size
+    assert fill_entries(words_of(entries), Bytes(data), 5, 9) >= 9
+
+
+def check_parked_rows(data):
+    rows = ParkedRows()
+    with suppress(IndexError):
+        rows.merge(array("q", data[: len(data) // ROW_BYTES * ROW_BYTES]))
+    found = [rows.get(ticket) for _, ticket in rows.due_by(NEVER, len(data) + 1)]
+    assert len(found) == len(rows) == sum(rows.counts) and all(found)
+    rows.bytes_by_segment(SEGMENT_BYTES, 2**62)
+    rows.remove_topic("t")
 
 
 def check_frame(data):
@@ -137,7 +184,24 @@ _REPORT = Report(
 )
 _TIP = raft.Tip(1, 2)
 
+_MARKED = [
+    encode_record(topic, 0, 0, 0, 0, 0, 3, bytes(8), 4, bytes(8), 0, body, properties)
+    for topic, body, properties in (
+        (b"KEROLOX_PARKED", b"", b"KEROLOX_PARKED\x017 timer 5\x02REAL_TOPIC\x01t\x02"),
+        (
+            b"t",
+            b"",
+            b"KEROLOX_SOURCE\x017\x02INNER_MULTI_DISPATCH\x01%LMQ%a\x02INNER_MULTI_QUEUE_OFFSET\x011\x02",
+        ),
+        (b"KEROLOX_STATE", b'[["drop_queues","t"]]', b""),
+    )
+]
+
 TARGETS = {
+    "scan": (check_scan, [*_RECORDS, *_MARKED]),
+    "gather": (check_gather, [encode_entry(0, len(record), 97) * 2 + record for record in _RECORDS]),
+    "index": (check_index, [KEY.pack(1, 2, 3000) + KEY.pack(8, 200, 9000)]),
+    "parked_rows": (check_parked_rows, [bytes(array("q", [7, 5, 0, 100 << 8, 1, 3, 5, 100, 100 << 8, 1]))]),
     "record": (
         check_record,
         [*_RECORDS, encode_blank(SEGMENT_BYTES), encode_batch([(0, b"a", _PROPERTIES)])],

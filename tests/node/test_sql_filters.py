@@ -1,5 +1,4 @@
 import asyncio
-from dataclasses import replace
 
 import orjson
 import pytest
@@ -7,7 +6,8 @@ import pytest
 from kerolox.node.broker import pulls
 from kerolox.node.operations.requests import ListFates
 from kerolox.protocol.codes import RequestCode
-from tests.node.in_process import SMALL_STORE, running
+from kerolox.store.log.maps import MapCache
+from tests.node.in_process import running
 from tests.node.wire import bodies, eventually
 
 
@@ -22,9 +22,11 @@ async def subscribe(wire, expression, model="CLUSTERING"):
     await wire.ask(RequestCode.HEART_BEAT, orjson.dumps({"clientID": "x", "consumerDataSet": [consumer]}))
 
 
-@pytest.mark.parametrize("hot_bytes", [1, 2**20], ids=["cold", "hot"])
-async def test_pulls_return_every_match_once_and_nothing_else(tmp_path, hot_bytes):
-    async with running(tmp_path, store=replace(SMALL_STORE, hot_bytes=hot_bytes)) as cluster:
+@pytest.mark.parametrize("cold", [True, False], ids=["cold", "hot"])
+async def test_pulls_return_every_match_once_and_nothing_else(tmp_path, monkeypatch, cold):
+    if cold:
+        monkeypatch.setattr(MapCache, "read", lambda *arguments: b"")
+    async with running(tmp_path) as cluster:
         wire = await cluster.wire("a")
         await fill(wire, range(2000))
         found, offset, sql = [], 0, "n < 70 OR n = 1234 OR n > 1997"

@@ -7,7 +7,7 @@ Doing both could take the two copies that the guarantee rests on.
 from kerolox.protocol.record_layout import BLANK_BYTES, MAGIC_BLANK
 from kerolox.store.directory import INDEX_FOLDER, LOG_FOLDER, QUEUES_FOLDER
 from kerolox.store.log.segments import file_name
-from kerolox.store.views.parked_file import PARKED_FOLDER
+from kerolox.store.views.parked import PARKED_FOLDER
 from tests.simulation.plan import DATA
 
 SMALL_FILES = ("identity", "epochs", "derived", "controller.vote", "controller.cluster")

@@ -8,6 +8,7 @@ behaves as on Linux: the bytes stay readable, but no later sync writes them.
 import errno
 import os
 from pathlib import Path
+from random import Random
 
 from kerolox.store.disk import Disk, File
 
@@ -128,17 +129,12 @@ def _apply(entries, change):
 
 
 class SimulatedMapping:
-    def __init__(self, inode):
-        self._inode, self._size = inode, inode.size
+    def __init__(self, disk, inode, position, size):
+        self._disk, self._inode, self._position, self._size = disk, inode, position, size
 
-    def __getitem__(self, span):
-        start, stop, _ = span.indices(self._size)
-        if start < stop > self._inode.size:
-            raise AssertionError("SIGBUS: a read through a map went past the end of its file")
-        return self._inode.read(start, stop - start)
-
-    def close(self):
-        self._inode = None
+    def resident(self, position, size):
+        size = self._disk.cached_bytes(min(size, self._size - position))
+        return self._inode.read(self._position + position, size)
 
 
 class SimulatedFile(File):
@@ -193,10 +189,8 @@ class SimulatedFile(File):
         for number in range(-(-position // SECTOR_BYTES), (position + size) // SECTOR_BYTES):
             inode.put(number, None)
 
-    def map(self):
-        if not self._enter("map").size:
-            raise ValueError("cannot mmap an empty file")
-        return SimulatedMapping(self._inode)
+    def map(self, position, size):
+        return SimulatedMapping(self._disk, self._enter("map"), position, size)
 
     def is_orphan(self):
         return False
@@ -226,6 +220,8 @@ class SimulatedDisk(Disk):
         self.capacity_bytes = None  # Set it, or call `fill`, and writes past it get ENOSPC.
         self.sync_fails = lambda path: False
         self.before_call = lambda call, path: None  # May raise, to fail any call or to crash at it.
+        self.cached_share = 1  # The chance that all of a range is in the page cache.
+        self._cache_random = Random(0)
         self.boots = 0
         self.open_files = 0
 
@@ -248,6 +244,13 @@ class SimulatedDisk(Disk):
 
         self._root.crash(choose)
         self.kill()
+
+    def cached_bytes(self, size):
+        """How much of a range is in the page cache, from its start."""
+        random = self._cache_random
+        if random.random() < self.cached_share:
+            return size
+        return int(size * random.random()) if random.random() < self.cached_share else 0
 
     def fill(self, leave_bytes=0):
         """Let someone else take the free space. Deleting files gives some back."""

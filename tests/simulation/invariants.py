@@ -158,7 +158,7 @@ class _Watch:
             self._invariants.raft.check(self._process, raft, self._entry)
             self._entry = raft.hard.entry
             self._invariants.check_members()
-        parts, master = self._node.store._parts, member.replica.master
+        parts, master = self._node.store._components, member.replica.master
         log, dispatcher = parts.log, parts.dispatcher
         seen = (log, log.end, log.confirmed, dispatcher.offset, master, master and master.tracker.proposal)
         if seen != self._log_seen:

@@ -120,6 +120,7 @@ class Machine:
 
     def replace_disk(self):
         self.disk = Drive(self.random)
+        self.disk.cached_share = self.plan.cached_share
         self.disk.before_call, self.disk.sync_fails = self._before_disk_call, self._sync_fails
 
     def start(self):

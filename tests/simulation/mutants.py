@@ -30,7 +30,7 @@ from kerolox.store.log.flusher import Flusher
 from kerolox.store.parking import Parking
 from kerolox.store.small_file import SmallFile
 from kerolox.store.upkeep import retention
-from kerolox.store.views.parked_table import ParkedTable
+from kerolox.store.views.parked import ParkedTable, ParkedView
 from kerolox.store.views.queues import Queues
 from kerolox.store.views.reput import Reput
 from tests.simulation.plan import draw_plan
@@ -145,10 +145,8 @@ WAIT_MUTANTS = {
         Patch(Recalls._recall, "self._appender.when_confirmed(call, answer)", "call.answer(answer)"),
     ],
     "trim-past-a-pending-message": [Patch(retention.retain, " and dispatcher.parked:", " and False:")],
-    "checkpoint-no-changes-of-waits": [Patch(ParkedTable.take_unsaved, "[changes] if changes else []", "[]")],
-    "deliver-to-a-deleted-topic": [
-        Patch(ParkedTable.drop_topic, "if not self.count_for(topic):", "if True:")
-    ],
+    "checkpoint-no-changes-of-waits": [Patch(ParkedView.checkpoint, "[changes] if changes else []", "[]")],
+    "deliver-to-a-deleted-topic": [Patch(ParkedTable.apply, "self.count_for(operation.topic)", "False")],
 }
 FEATURE_MUTANTS = {
     "forget-locks-at-a-failover": [Patch(Locks._leases, "in table.items():", "in ():")],
@@ -156,7 +154,7 @@ FEATURE_MUTANTS = {
         Patch(Locks.lock, "for key in keys], call, answer)", "for key in keys]); call.answer(body=answer)"),
     ],
     "checkpoint-no-light-queues": [
-        Patch(Queues.describe, "for queue in self]", "for queue in self if b'%LMQ%' not in queue.topic]")
+        Patch(Queues.checkpoint, "for queue in self]", "for queue in self if '%LMQ%' not in queue.key[0]]")
     ],
     "skip-a-message-after-a-filter": [
         Patch(filters.sift, "len(records), next_offset)", "len(records), next_offset + 1)")

@@ -37,6 +37,7 @@ class Plan:
     slice_chance: float
     waits: bool  # The workload has timers, transactions and retries.
     features: bool  # It has queue locks, SQL92 filters, light queues and replies.
+    cached_share: float  # The chance that a read finds its bytes in the page cache.
 
     @property
     def answers_early(self):
@@ -89,6 +90,7 @@ def draw_plan(random):
         slice_chance=random.choice([0, 0, 0, 0.2]),
         waits=random.random() < 0.4,
         features=random.random() < 0.4,
+        cached_share=random.choice([0, 0.5, 0.9, 1]),
     )
 
 
@@ -107,5 +109,4 @@ def _draw_store(random, rots):
         checkpoint_interval_bytes=random.choice([8192, 2**20]),
         retention_interval_ms=100 if retains else 10_000,
         scrub_interval_ms=random.choice([250, 1000] if rots else [1000, 10_000]),
-        hot_bytes=random.choice([1024, 2**20]),
     )

@@ -16,8 +16,8 @@ from kerolox.node.broker.topics import OUTCOME_TOPIC
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
+from tests.node.transfer.stores import fingerprint, refusal, rows, store
 from tests.stock.drivers import Clients, Message, by_body, failing, numbered, places, transaction
-from tests.transfer.stores import fingerprint, refusal, rows, store
 
 TOPIC, LATE, GROUP, QUEUES = "orders", "late", "billing", 4
 SETTINGS = {

@@ -72,10 +72,10 @@ class Trial:
             checkpoint_interval_ms=300,
             retention_interval_ms=50,
             scrub_interval_ms=100,
-            hot_bytes=random.choice([0, 3000, 10**6]),
             disk_reserve_bytes=4096,
         )
         self.machine = Machine(settings, seed)
+        self.machine.disk.cached_share = random.choice([0, 0.5, 1])
         self.model = Model()
         self.durable = self.confirmed = 0  # What the store has ever claimed.
         self.seeded_to = 0  # A reseeded store is whole only once it knows this much to be confirmed.

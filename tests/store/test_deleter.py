@@ -11,7 +11,7 @@ from kerolox.store import Store
 from kerolox.store.disk import File
 from kerolox.store.host import Host
 from kerolox.store.log import deleter
-from tests.store.helpers import TINY, fill, lead, read_queue, settle, until
+from tests.store.helpers import TINY, fill, lead, read_queue, settle, snapshot, until
 
 SIZE = TINY.segment_size_bytes
 
@@ -43,14 +43,14 @@ async def filled(path):
 
 async def trim(store, segments):
     writer = await lead(store)
-    writer.stage_trim(segments * SIZE)
+    await snapshot(store, writer, segments * SIZE)
     writer.close()
     await settle(store)
     await until(lambda: int(min((store.path / "commitlog").iterdir()).name) == segments * SIZE)
 
 
 def held(store):
-    return store._parts.log.deleter._held
+    return store._components.log.deleter._held
 
 
 async def test_a_bounded_number_of_deleted_segments_are_freed_in_steps(tmp_path, sizes):

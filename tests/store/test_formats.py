@@ -6,18 +6,16 @@ import sys
 from random import Random
 
 import pytest
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
-from kerolox.protocol.hashing import java_hash, key_hash
 from kerolox.protocol.properties import decode_properties
 from kerolox.protocol.record import encode_record
 from kerolox.protocol.record_layout import checksum_holds
 from kerolox.store import Store, StoreSettings
 from kerolox.store.host import Host
-from kerolox.store.log.chunks import TAGS_MARKER, head_at, index_keys, intact_prefix, property_value
+from kerolox.store.log.chunks import TAGS_MARKER, head_at, intact_prefix, property_value
 from kerolox.store.views import index_file
-from kerolox.store.views.key_hashes import key_hashes
 from tests.store.helpers import HOST, fill, find, lead, read_queue, settle, stage, tiny
 from tests.store.simulated import DATA, Machine, simulated
 
@@ -66,7 +64,7 @@ async def test_every_record_carries_the_whole_record_checksum():
     writer = await lead(await machine.open())
     stage(writer)
     writer.stage_batch("T", 0, 0, 1, bytes(20), 0, [(0, b"item", b"")])
-    writer.stage_trim(0)
+    writer.stage_snapshot([], 0)
     await settle(machine.store, writer)
     data, count = machine.log_bytes(), 0
     while size := int.from_bytes(data[:4]):
@@ -101,44 +99,14 @@ async def test_the_open_index_file_s_slots_are_saved_now_and_then_so_recovery_re
     store, offsets = await machine.open(), []
     for count in (60, 10):
         offsets += await fill(store, count)
-        await store._parts.checkpointer.save()
+        await store._components.checkpointer.save()
     await machine.cut_power(keep=0)
     if spoil_the_copy:
         machine.put(machine.disk.files(DATA / "index")[0], 40, bytes(28))
     replayed, link = [], index_file.link
-    monkeypatch.setattr(index_file, "link", lambda *args: replayed.append(len(args[1])) or link(*args))
+    monkeypatch.setattr(index_file, "link", lambda *args: replayed.append(len(args[0]) // 5) or link(*args))
     assert [record.log_offset for record in await find(await machine.open(), "all")] == offsets[::-1]
     assert (replayed, machine.mended) == ([140 if spoil_the_copy else 20], [])
-
-
-PIECES = [
-    b"KEYS",
-    b"KEYS\x01",
-    b"\x02KEYS\x01",
-    b"\x02UNIQ_KEY\x01",
-    b"\x01",
-    b"\x02",
-    b" ",
-    b"a",
-    b"\xe2\x82",
-]
-PROPERTIES = st.lists(st.sampled_from(PIECES) | st.text(max_size=3).map(str.encode)).map(b"".join)
-
-
-@given(st.lists(st.tuples(st.text(max_size=5), PROPERTIES), min_size=1))
-@example([("T", b"KEYS\x01%d %b" % (number, b"k" * 32_000)) for number in range(20)])
-def test_bulk_hashing_agrees_with_java_s(records):
-    hashes, owners = key_hashes([topic.encode() for topic, _ in records], [rest for _, rest in records])
-    assert list(zip(owners, hashes, strict=True)) == [
-        (number, key_hash(topic, key.decode(errors="replace")))
-        for number, (topic, properties) in enumerate(records)
-        for key in index_keys(properties)
-    ]
-
-
-def test_the_hash_with_no_positive_twin_becomes_0():
-    assert java_hash("AW^[]VO#polygenelubricants") == -(2**31)
-    assert list(key_hashes([b"AW^[]VO"], [b"KEYS\x01polygenelubricants"])[0]) == [0]
 
 
 @given(st.lists(st.sampled_from([b"TAGS", b"TAGS\x01", b"\x01", b"\x02", b"a", b"\xff"])).map(b"".join))
@@ -159,9 +127,9 @@ def test_a_record_is_taken_apart_whatever_its_hosts_and_no_flipped_byte_passes(b
         assert intact_prefix(flipped, 64, 4096).data == b""
 
 
-def test_the_settings_load_without_numpy_and_every_exported_name_exists():
+def test_the_settings_load_alone_and_every_exported_name_exists_without_numpy():
     script = (
-        "import sys; from kerolox.store import StoreSettings; assert 'numpy' not in sys.modules\n"
-        "from kerolox.store import *"
+        "import sys; from kerolox.store import StoreSettings; assert 'asyncio' not in sys.modules\n"
+        "from kerolox.store import *; assert 'numpy' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,95 +1,16 @@
 """Parked messages in the store: the table, its file, and what retention does about them."""
 
 import asyncio
-from collections import Counter
-from random import Random
 
 import pytest
 
-from kerolox.protocol.properties import encode_properties
 from kerolox.store import DropQueues, StoreError
-from kerolox.store.log.parked_records import PARKED, REAL_TOPIC, SOURCE, Kind, Message, Outcome
-from kerolox.store.views import parked_table
-from kerolox.store.views.parked_file import Extent, ParkedFile, load_table
-from kerolox.store.views.parked_table import ROW_BYTES, ParkedTable
-from tests.simulation.disk import SimulatedDisk
+from kerolox.store.log.parked_records import PARKED, SOURCE, Kind, Message, Outcome
 from tests.store.helpers import HOST, copy_log, fill, lead, read_queue, settle, stage, tiny, until
 from tests.store.simulated import DATA, Machine, simulated
 
 HOUR_MS = 3600_000
 BY_AGE = tiny(retention_ms=HOUR_MS, retention_interval_ms=100, disk_reserve_bytes=4096)
-
-
-def mark(ticket, due_ms, kind=Kind.TIMER, topic="T"):
-    return encode_properties({PARKED: f"{ticket} {kind.name.lower()} {due_ms}", REAL_TOPIC: topic})
-
-
-def end_mark(ticket):
-    return encode_properties({SOURCE: str(ticket)})
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_the_table_agrees_with_a_plain_dictionary_through_saves_and_loads(seed, monkeypatch):
-    monkeypatch.setattr(parked_table, "PAGE_TICKETS", 16)
-    monkeypatch.setattr(parked_table, "MIN_KEPT_CHANGES", 40)
-    random, table, model = Random(seed), ParkedTable(), {}
-    disk = SimulatedDisk(random)
-    disk.make_directory(DATA)
-    file = ParkedFile(disk, DATA, Extent())
-
-    def change(log_offset):
-        ticket, draw = random.randrange(200), random.random()
-        if draw < 0.65:
-            row = (random.randrange(20), random.choice(list(Kind)), random.choice("ABC"))
-            table.apply(mark(ticket, *row), log_offset, 100 + ticket)
-            model[ticket] = (*row, log_offset)
-        elif draw < 0.995:
-            table.apply(end_mark(ticket), log_offset, 100)
-            model.pop(ticket, None)
-        else:
-            table.drop_topic("A")
-            for each in [each for each, row in model.items() if row[2] == "A"]:
-                del model[each]
-
-    def compare(table, model):
-        rows = [table.get(ticket) for page in table.tickets() for ticket in page]
-        assert [(r.ticket, r.due_ms, r.kind, r.log_offset) for r in rows] == [
-            (ticket, due, kind, at) for ticket, (due, kind, _, at) in sorted(model.items())
-        ]
-        assert table.counts == [sum(row[1] is kind for row in model.values()) for kind in Kind]
-        assert (len(table), table.count_for("B")) == (len(model), [r[2] for r in model.values()].count("B"))
-        time_ms, limit = random.randrange(22), random.choice([1, 7, 1000])
-        assert (
-            table.due_by(time_ms, limit)
-            == sorted((r[0], t) for t, r in model.items() if r[0] <= time_ms)[:limit]
-        )
-        sizes = Counter()
-        for ticket, (*_, at) in model.items():
-            sizes[at // 50 * 50 + 50] += 100 + ticket if at < 700 else 0
-        assert table.bytes_by_segment(50, 700) == +sizes
-
-    for step in range(0, 1500, 15):
-        for log_offset in range(step, step + 12):
-            change(log_offset)
-        unsaved, then = file.take_unsaved(table), dict(model)
-        for log_offset in range(step + 12, step + 15):  # While the worker is at it.
-            change(log_offset)
-        if random.random() < 0.9:  # Or else the checkpoint fails.
-            extent = Extent(*file.save(unsaved))
-            file.remove_old_files()
-            compare(load_table(disk, DATA, extent), then)
-            assert len(disk.list(DATA / "parked")) == 1
-        compare(table, model)
-
-
-def test_a_checkpoint_writes_only_what_has_changed():
-    table = ParkedTable()
-    for ticket in range(10_000):
-        table.apply(mark(ticket, 5), ticket, 100)
-    assert table.take_unsaved(whole=False).is_whole
-    assert table.take_unsaved(whole=False) == (False, [])
-    table.apply(end_mark(7), 10_000, 100)
-    assert [len(bytes(run)) for run in table.take_unsaved(whole=False).runs] == [ROW_BYTES]
 
 
 def park(store, body, topic="T"):

@@ -1,16 +1,22 @@
 import asyncio
 import itertools
 import struct
+import threading
+from contextlib import closing
 
 import pytest
 
 from kerolox.protocol.hashing import java_hash
 from kerolox.protocol.record import decode_records, encode_record
-from kerolox.store import Expired
+from kerolox.store import Expired, Store
+from kerolox.store.disk import Disk
+from kerolox.store.host import Host
 from kerolox.store.log.maps import MAX_MAPS
 from kerolox.store.log.repair import Unconfirmed
-from kerolox.store.views import reader
-from tests.store.helpers import FOR_EVER, HOST, fill, find, lead, read_queue, settle, stage, tiny
+from kerolox.store.log.segments import Segments
+from kerolox.store.views import queues
+from kerolox.store.workers import READER_THREADS
+from tests.store.helpers import FOR_EVER, HOST, fill, find, lead, read_queue, settle, stage, tiny, until
 from tests.store.simulated import Machine, simulated
 
 TWINS = ("Aa", "BB")  # They have the same Java hash.
@@ -30,7 +36,8 @@ async def store_with(*messages, settings=None):
 @simulated
 async def test_a_pull_stops_at_its_limits_but_the_first_match_always_goes_out(cold):
     machine = await store_with(*[{"body": bytes(88)}] * 6)
-    store = await machine.restart() if cold else machine.store
+    store = await machine.restart()
+    machine.disk.cached_share = 0 if cold else 1
     assert (store.pull_hot("T", 0, 1, 3, 10_000, None) is None) == cold
     for max_messages, max_bytes, count in (
         (3, 10_000, 3),
@@ -65,7 +72,8 @@ async def test_a_pull_of_what_is_not_there_is_expired():
 async def test_the_tag_is_checked_on_the_record_before_any_limit_applies(cold):
     assert java_hash(TWINS[0]) == java_hash(TWINS[1])
     machine = await store_with({"TAGS": "Aa"}, {}, {"TAGS": "订单"}, {"TAGS": "Aa"}, {"TAGS": "BB"})
-    store = await machine.restart() if cold else machine.store
+    store = await machine.restart()
+    machine.disk.cached_share = 0 if cold else 1
     request = ("T", 0, 0, 1, 10_000, frozenset(["BB"]))
     pulled = store.pull_hot(*request) or await store.pull(*request)
     assert ([record.tag for record in decode_records(pulled.data)], pulled.next_offset) == (["BB"], 5)
@@ -83,7 +91,7 @@ async def test_reads_keep_a_bounded_number_of_maps():
     machine = Machine(tiny(segment_size_bytes=512, checkpoint_interval_bytes=2**30))
     await fill(await machine.open(), 3 * MAX_MAPS, size=200)
     assert machine.store.pull_hot("T", 0, 0, 1000, 2**20, None).count == 3 * MAX_MAPS
-    assert len(machine.store._parts.log.maps._maps) == MAX_MAPS
+    assert len(machine.store._components.log.maps._maps) == MAX_MAPS
 
 
 @simulated
@@ -183,8 +191,8 @@ async def test_a_cancelled_reader_harms_nothing():
 
 @simulated
 async def test_hot_pulls_of_saved_entries_stay_right_as_queues_grow_and_read_ahead_is_bounded(monkeypatch):
-    monkeypatch.setattr(reader, "READ_AHEAD_ENTRIES", 7)
-    monkeypatch.setattr(reader, "MAX_QUEUES_READ_AHEAD", 2)
+    monkeypatch.setattr(queues, "READ_AHEAD_ENTRIES", 4)
+    monkeypatch.setattr(queues, "MAX_READ_AHEAD_BYTES", 800)
     store = await Machine(tiny(queue_file_entries=16)).open()
     for held in (9, 18, 27):
         await fill(store, 27, queues=3)
@@ -193,4 +201,60 @@ async def test_hot_pulls_of_saved_entries_stay_right_as_queues_grow_and_read_ahe
             records = decode_records(store.pull_hot("T", queue, first, 3, 10_000, None).data)
             wanted = range(first, min(first + 3, held, 16 if first < 16 else held))  # A pull reads one file.
             assert [record.body.split()[0] for record in records] == [b"%d-%d" % (queue, n) for n in wanted]
-    assert len(store._parts.reader._read_ahead) == 2
+    assert len(store._components.dispatcher.queues._read_ahead) == 2
+
+
+@pytest.mark.parametrize("cached_share", [0, 0.3, 0.8])
+@simulated
+async def test_a_backlog_is_read_whole_however_much_of_it_is_in_memory(cached_share):
+    machine = Machine(tiny(queue_file_entries=16))
+    offsets = await fill(await machine.open(), 120, queues=3)
+    store = await machine.restart()
+    machine.disk.cached_share = cached_share
+    assert [record.log_offset for record in await read_queue(store, queue=1)] == offsets[1::3]
+    assert machine.mended == []
+
+
+async def test_the_kernel_decides_what_is_read_on_the_loop(tmp_path):
+    settings = tiny(segment_size_bytes=2**20, queue_file_entries=1000)
+    store = await Store.open(tmp_path, settings, Host())
+    await fill(store, 200, size=1000)
+    await store.close()
+    store = await Store.open(tmp_path, settings, Host())
+    try:
+        request = ("T", 0, 10, 32, 2**20, None)
+        read = await store.pull(*request)  # Which leaves it in the page cache.
+        assert (store.pull_hot(*request), read.count) == (read, 32)
+    finally:
+        await store.close()
+
+
+def test_a_map_gives_no_byte_of_a_page_that_is_not_in_memory(tmp_path):
+    with closing(Disk().open(tmp_path / "file", create=True)) as file:
+        file.write(0, b"a" * 2**16)
+        mapping = file.map(5, 2**20)
+    assert mapping.resident(10, 3) == b"aaa"
+    assert len(mapping.resident(10, 2**19)) == 2**16 - 15  # Past the file's end, a touch would be fatal.
+    assert [len(mapping.resident(at, 10)) for at in (2**16, 2**20, -6)] == [0, 0, 0]
+
+
+async def test_readers_that_wait_for_the_disk_hold_up_neither_each_other_nor_a_slave(tmp_path, monkeypatch):
+    store = await Store.open(tmp_path, tiny(), Host())
+    await fill(store, 3)
+    waiting, go_on, read = [], threading.Event(), Segments.read
+
+    def held(segments, offset, size):
+        if threading.current_thread().name.startswith("store-read"):
+            waiting.append(offset)
+            go_on.wait(60)
+        return read(segments, offset, size)
+
+    monkeypatch.setattr(Segments, "read", held)
+    pulls = asyncio.gather(*[store.pull("T", 0, 0, 32, 10_000, None) for _ in range(2 * READER_THREADS)])
+    try:
+        await until(lambda: len(waiting) == READER_THREADS)
+        assert (await asyncio.wait_for(store.read_chunk(0, 4096), 10)).end == store.log_end
+    finally:
+        go_on.set()
+        assert {pulled.count for pulled in await pulls} == {3}
+        await store.close()

@@ -50,6 +50,7 @@ async def test_a_pull_that_meets_damage_gets_the_right_bytes_and_mends_the_file(
     pair = await Pair().start()
     if cold:
         await pair.restart()
+        pair.machine.disk.cached_share = 0
     pair.machine.damage_log(pair.offsets[5] + position)
     assert await read_queue(pair.store) == pair.records
     await pair.check_mended()
@@ -278,17 +279,18 @@ async def test_a_damaged_queue_file_is_rebuilt_and_no_message_is_skipped(harm):
 
 @simulated
 async def test_a_filter_skips_nothing_by_an_entry_that_was_read_ahead_before_it_was_mended():
-    store = await Machine(tiny(queue_file_entries=64)).open()
+    machine = Machine(tiny(queue_file_entries=64))
+    store = await machine.open()
     writer = await lead(store)
     for tags in [{}, *[{"TAGS": "A"}] * 7]:
         stage(writer, **tags)
     await settle(store, writer)
     await asyncio.sleep(11)  # A checkpoint saves the entries.
-    files, key = store._parts.reader._queue_files, ("T", 0)
+    files, key = store._components.dispatcher.queues.files, ("T", 0)
     good = files.read(key, 5, 1)
     files.save((), [Run(key, 5, good[:-8] + bytes(8), False)])  # The hash of no tag.
     assert store.pull_hot("T", 0, 0, 1, 10_000, None).count == 1
-    files.save((), [Run(key, 5, good, False)])
+    await until(lambda: machine.mended, timeout_s=60)  # By the scrub.
     assert store.pull_hot("T", 0, 0, 32, 10_000, frozenset("A")).count == 7
 
 

@@ -3,9 +3,10 @@ from contextlib import suppress
 
 import pytest
 
-from kerolox.store import STATE_TOPIC, Delete, DiskFull, Expired, Put, StoreError
+from kerolox.store import STATE_TOPIC, Delete, DiskFull, DropQueues, Expired, Put, StoreError
+from kerolox.store.upkeep import retention
 from kerolox.store.views.queue_files import BLANK_ENTRY
-from tests.store.helpers import copy_log, fill, find, lead, read_queue, settle, stage, tiny, until
+from tests.store.helpers import copy_log, fill, find, lead, read_queue, settle, snapshot, stage, tiny, until
 from tests.store.simulated import DATA, Machine, simulated
 
 HOUR_MS = 3600_000
@@ -150,7 +151,7 @@ async def test_the_log_s_start_never_passes_the_newest_confirmed_snapshot():
     await asyncio.sleep(60)
     assert (store.log_start, writer.end > store.confirmed) == (0, True)
     with pytest.raises(StoreError, match="would pass its snapshot"):
-        writer.stage_trim(writer.end // 4096 * 4096 + 4096)
+        await snapshot(machine.store, writer, writer.end // 4096 * 4096 + 4096)
     writer.close()
     await store.truncate(store.confirmed)
     assert len(await read_queue(await machine.restart())) == 60
@@ -191,3 +192,34 @@ async def test_expired_queue_and_index_entries_cannot_fill_a_small_disk_for_good
     store = await machine.restart()
     assert await find(store, "all") == (await read_queue(store))[::-1] != []
     assert machine.failures == []
+
+
+@simulated
+async def test_a_snapshot_in_slices_undoes_nothing_that_was_staged_between_them(monkeypatch):
+    monkeypatch.setattr(retention, "SLICE_OPERATIONS", 2)
+    store = await Machine().open()
+    await fill(store, 6, "Dropped", queues=6)
+    writer = await lead(store)
+    writer.stage_changes([Put("t", str(number), 0) for number in range(6)])
+    writer.close()
+    await fill(store, 60, queues=3)
+    writer, log_start = await lead(store), store.log_end // 4096 * 4096
+    restating = asyncio.create_task(snapshot(store, writer, log_start))
+    await asyncio.sleep(0)
+    writer.stage_changes([DropQueues("Dropped"), Delete("t", "5"), Put("t", "4", 1)])
+    while not restating.done():
+        stage(writer, queue=2)
+        await asyncio.sleep(0)
+    await settle(store, writer)
+    await until(lambda: store.log_start == log_start)
+    slave = await Machine().open()
+    await slave.reset(log_start)
+    await copy_log(store, slave)
+    for replica in (store, slave):
+        assert replica.state.table("t") == {"0": 0, "1": 0, "2": 0, "3": 0, "4": 1}
+        assert [replica.queue_range("T", queue)[1] for queue in range(3)] == [
+            20,
+            20,
+            writer.next_queue_offset("T", 2),
+        ]
+        assert "Dropped" not in {queue.key[0] for queue in replica._components.dispatcher.queues}

@@ -13,8 +13,7 @@ from kerolox.protocol.record import decode_records
 from kerolox.store import DamagedLog, StoreError, StoreSettings
 from kerolox.store.log.parked_records import Kind
 from tests.admin.shell import wait_for
-from tests.store.helpers import copy_log, find, lead, read_queue, replicas, settle, stage
-from tests.transfer.stores import (
+from tests.node.transfer.stores import (
     MIB,
     RocketStore,
     damage,
@@ -26,6 +25,7 @@ from tests.transfer.stores import (
     store,
     within,
 )
+from tests.store.helpers import copy_log, find, lead, read_queue, replicas, settle, stage
 
 HALVES, OUTCOMES = "RMQ_SYS_TRANS_HALF_TOPIC", "RMQ_SYS_TRANS_OP_HALF_TOPIC"
 

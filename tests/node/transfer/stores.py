@@ -19,7 +19,8 @@ from kerolox.protocol.record_layout import MAGIC_V2, encode_blank
 from kerolox.store import Store
 from kerolox.store.host import Host
 from kerolox.store.tools.stopped import open_stopped
-from kerolox.store.views.queue_files import BLANK_ENTRY, ENTRY
+from kerolox.store.views.queue_entries import ENTRY
+from kerolox.store.views.queue_files import BLANK_ENTRY
 
 MIB = 2**20
 OLD_BROKER = Address("192.0.2.7", 10911).pack()  # Only ever written into records.

@@ -12,9 +12,10 @@ from kerolox.protocol.message_id import MessageId
 from kerolox.store import Delete, DropQueues, Put
 from kerolox.store.host import Host
 from kerolox.store.log.marks import MarksFile
-from kerolox.store.views.queue_files import BLANK_ENTRY, ENTRY
-from tests.store.helpers import HOST, fill, find, lead, read_queue, settle, stage, tiny, until
-from tests.transfer.stores import damage, fingerprint, overwrite, refusal, rows, store, within
+from kerolox.store.views.queue_entries import ENTRY
+from kerolox.store.views.queue_files import BLANK_ENTRY
+from tests.node.transfer.stores import damage, fingerprint, overwrite, refusal, rows, store, within
+from tests.store.helpers import HOST, fill, find, lead, read_queue, settle, snapshot, stage, tiny, until
 
 SETTINGS = tiny()
 SEGMENT = SETTINGS.segment_size_bytes
@@ -239,7 +240,7 @@ def test_salvage_without_a_checkpoint_makes_the_topic_again_and_says_what_it_can
 def test_salvage_outlives_the_loss_of_a_deletion(data, offsets, has_checkpoint):
     async def delete(store):
         writer = await lead(store)
-        writer.stage_trim(0)
+        await snapshot(store, writer, 0)
         at = writer.end
         writer.stage_changes([DropQueues("T"), Delete("offsets/T", "g/1")])
         new = [stage(writer, queue=queue)[0] for queue in (0, 1)]
@@ -287,7 +288,7 @@ def test_export_after_retention_restores_the_blanks_and_keeps_an_emptied_queues_
     async def expire(store):
         await fill(store, 40, "other")
         writer = await lead(store)
-        writer.stage_trim(offsets[-1] // SEGMENT * SEGMENT + SEGMENT)
+        await snapshot(store, writer, offsets[-1] // SEGMENT * SEGMENT + SEGMENT)
         await settle(store, writer)
         await until(lambda: store.log_start)
         return store.queue_range("other", 0)[0]

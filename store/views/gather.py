@@ -1,0 +1,136 @@
+"""Gather the records of one pull: follow the entries, verify, match tags, and copy. Compiled. No I/O.
+
+Invariant: a record is served only if the very bytes that go out are intact, and name the topic, queue
+and queue offset that were asked for, or that place in a light queue.
+"""
+
+from collections.abc import Callable
+
+from kerolox.protocol.buffers import Bytes
+from kerolox.protocol.properties import TAGS
+from kerolox.protocol.record_layout import MAX_RECORD_BYTES, MIN_RECORD_BYTES, RecordCursor
+from kerolox.store.log.chunks import ROLLED_BACK
+from kerolox.store.log.light_queues import light_places
+from kerolox.store.views.queue_entries import EntryCursor, KnownTags
+
+MIN_SCANNED_ENTRIES = 800  # By a pull with a filter, as in RocketMQ.
+MAX_SCANNED_ENTRIES = 16_384
+MAX_SPAN_BYTES = 2 * 2**20  # Of neighbouring records that are asked for at once.
+
+# Given a log offset and a size, as many of those bytes as can be had, from the first on.
+Read = Callable[[int, int], bytes | memoryview]
+
+# The .pxd makes these C values.
+_TAGS, _STAND_IN = TAGS.encode() + b"\x01", ROLLED_BACK
+_MIN, _MAX, _MAX_SPAN = MIN_RECORD_BYTES, MAX_RECORD_BYTES, MAX_SPAN_BYTES
+
+
+class Gather:
+    """One pull. The log is taken to run from `log_start` to `log_end`."""
+
+    def __init__(
+        self,
+        key: tuple[str, int],
+        max_messages: int,
+        max_bytes: int,
+        tags: frozenset[str] | None,
+        stand_ins: bool,
+        known: KnownTags,
+        log_start: int,
+        log_end: int,
+        imported_end: int,
+    ) -> None:
+        self._name, self._queue_id = key
+        self._topic = self._name.encode("utf-8")
+        self._max_messages, self._max_bytes = min(max(max_messages, 1), MAX_SCANNED_ENTRIES), max_bytes
+        self._tags, self._stand_ins, self._known = tags, stand_ins, known
+        self._log_start, self._log_end, self._imported_end = log_start, log_end, imported_end
+        self.scanned_entries = max(self._max_messages, 1 if tags is None else MIN_SCANNED_ENTRIES)
+        self._hashes: set[int] = set()
+        self._hash_bits = 0  # A first look, which spares most entries the set.
+        for tag in tags or ():
+            tag_hash = known.hash_of(tag.encode("utf-8", "replace"))
+            self._hashes.add(tag_hash)
+            self._hash_bits |= 1 << (tag_hash & 15)
+
+    def run(self, first: int, entries: bytes, read: Read, gap_bytes: int) -> tuple[bytes, int, int]:
+        """Return the records, their count and the next queue offset. `entries` start at `first`.
+
+        It stops at a limit, or before an entry that does not lead to its record. The first match goes out
+        whatever its size. Records that lie within `gap_bytes` of each other are asked for together.
+        """
+        entry, ahead, record, span = EntryCursor(entries), EntryCursor(entries), RecordCursor(), Bytes()
+        records: list[bytes] = []
+        number, span_offset, room_bytes = 0, 0, self._max_bytes
+        while number < entry.count:
+            entry.move_to(number)
+            offset, size = entry.log_offset, entry.size
+            if not self.is_in_log(offset, size):
+                break
+            if not self._can_skip(entry.tag_hash):
+                if records and (size > room_bytes or len(records) >= self._max_messages):
+                    break
+                if not span_offset <= offset <= span_offset + span.size - size:
+                    end = self._span_end(ahead, number, len(records), room_bytes, gap_bytes)
+                    span_offset = offset
+                    span.open(read(offset, end - offset))
+                    if span.size < size < end - offset:  # One bad sector fails a whole read.
+                        span.open(read(offset, size))
+                    if span.size < size:
+                        break
+                data = span.cut(offset - span_offset, offset - span_offset + size)
+                record.data.open(data)
+                if not self._is_its_record(record, entry, first + number):
+                    break
+                is_match = self._stand_ins or record.sys_flag & _STAND_IN != _STAND_IN
+                if self._tags is not None:
+                    record.find_property(_TAGS)
+                    tag = record.data.cut(record.value_start, record.value_end)
+                    if self._known.hash_of(tag) != entry.tag_hash:
+                        break
+                    is_match = is_match and tag.decode("utf-8", "replace") in self._tags
+                if is_match:
+                    records.append(data)
+                    room_bytes -= size
+            number += 1
+        return b"".join(records), len(records), first + number
+
+    def is_in_log(self, offset: int, size: int) -> bool:
+        return _MIN <= size <= _MAX and self._log_start <= offset <= self._log_end - size
+
+    def _can_skip(self, tag_hash: int) -> bool:
+        if self._tags is None or (self._hash_bits >> (tag_hash & 15) & 1 and tag_hash in self._hashes):
+            return False
+        return self._known.has(tag_hash)
+
+    def _span_end(self, entry: EntryCursor, number: int, count: int, room_bytes: int, gap_bytes: int) -> int:
+        """Where the records end that are likely to be needed, from this entry's on."""
+        entry.move_to(number)
+        start = end = entry.log_offset
+        while number < entry.count:
+            entry.move_to(number)
+            number += 1
+            if end > start and self._can_skip(entry.tag_hash):
+                continue
+            if (
+                not self.is_in_log(entry.log_offset, entry.size)
+                or not 0 <= entry.log_offset - end <= gap_bytes
+            ):
+                break
+            end, count, room_bytes = entry.log_offset + entry.size, count + 1, room_bytes - entry.size
+            if count >= self._max_messages or room_bytes <= 0 or end - start >= _MAX_SPAN:
+                break
+        return end
+
+    def _is_its_record(self, record: RecordCursor, entry: EntryCursor, place: int) -> bool:
+        if not record.move_to_intact(0, entry.log_offset, self._imported_end) or record.size != entry.size:
+            return False
+        if (
+            record.queue_offset() == place
+            and record.queue_id() == self._queue_id
+            and record.has_topic(self._topic)
+        ):
+            return True
+        return (
+            self._queue_id == 0 and light_places(record.topic(), record.properties()).get(self._name) == place
+        )

@@ -1,0 +1,50 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from kerolox.protocol.buffers cimport Builder, Bytes
+from kerolox.protocol.record_layout cimport RecordCursor
+from kerolox.store.views.queue_entries cimport KnownTags, add_entry, as_signed, extend_hash
+
+cdef bytes _TAGS, _KEYS, _UNIQUE_KEY, _STATE_TOPIC, _LIGHT_MARK, _MARK_PREFIX
+cdef int64_t _VOID
+
+
+@cython.final
+@cython.no_gc
+cdef class NewEntries:
+    cdef readonly tuple key
+    cdef readonly int64_t first, end, log_offset
+    cdef readonly bytearray entries
+
+
+@cython.final
+@cython.no_gc
+cdef class Scan:
+    cdef readonly int64_t end, count, last_store_ms, operations_at
+    cdef readonly list queues, parked_rows, operations
+    cdef readonly bytes keys
+
+
+@cython.final
+cdef class Scanner:
+    cdef readonly KnownTags tags
+    cdef int64_t _segment_size_bytes, _topic_hash
+    cdef bint _with_keys, _is_state
+    cdef RecordCursor _record
+    cdef Builder _entry, _keys
+    cdef bytes _topic
+    cdef str _name
+
+    @cython.locals(record=RecordCursor, found=Scan, newest=dict, log_offset=int64_t)
+    cpdef Scan scan(self, object data, int64_t data_offset, int64_t start, int64_t stop)
+    cdef void _take_topic(self, bytes topic)
+    @cython.locals(record=RecordCursor, entry=bytes, tag_hash=int64_t)
+    cdef void _note_entries(self, Scan found, dict newest, int64_t log_offset)
+    @cython.locals(record=RecordCursor, data=Bytes, start=int64_t, end=int64_t)
+    cdef void _note_keys(self, int64_t log_offset, int64_t store_ms)
+    @cython.locals(value=int64_t)
+    cdef void _note_key(self, bytes key, int64_t log_offset, int64_t store_ms)
+
+
+@cython.locals(run=NewEntries)
+cdef void _append(Scan found, dict newest, tuple key, int64_t place, int64_t log_offset, bytes entry)
