@@ -68,6 +68,13 @@ def identify(segments: Segments, new_id: str, notes: list[str]) -> str:
     return new_id
 
 
+def raise_format(disk: Disk, path: Path, format_version: int) -> None:
+    """From now on, a release that reads less than this refuses the directory."""
+    file = SmallFile(disk, path / "identity")
+    if (identity := file.read()) and identity["format_version"] < format_version:
+        file.write(identity | {"format_version": format_version})
+
+
 def _check_is_our_log(segments: Segments) -> None:
     disk, starts = segments.disk, segments.starts()
     sizes = [size_of(disk, segments.folder / f"{start:020d}") for start in starts]

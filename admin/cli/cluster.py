@@ -58,6 +58,8 @@ def status(api: "Api", as_json: bool) -> None:
     _print_nodes(view)
     print_line()
     print_line(f"Controller: led by {view['controller']['leader'] or 'nobody'}.")
+    if level := view["controller"].get("feature_level"):  # Release 1 shows none.
+        print_line(f"Feature level: {level}.")
     versions = {node["name"]: node["version"] for node in view["nodes"] if node["version"]}
     if len(set(versions.values())) > 1:
         print_line(f"Versions: {', '.join(f'{version} on {name}' for name, version in versions.items())}.")

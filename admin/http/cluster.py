@@ -35,6 +35,7 @@ class ForcedStep(Struct):
 class Controller(Struct):
     leader: str | None
     waiting_for: str | None
+    feature_level: int | None
     voters: list[str]
     unlisted: list[str]
     forced_steps: list[ForcedStep]
@@ -63,6 +64,7 @@ class NodeRow(Struct):
     copied_percent: int | None
     refused: str | None
     version: str | None
+    feature_level: int | None
     durability: str | None
     unready: str | None
     disk_free_bytes: int | None

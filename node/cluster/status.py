@@ -51,6 +51,7 @@ def describe_cluster(
         "controller": {
             "leader": leader,
             "waiting_for": waiting_for,
+            "feature_level": state.feature_level if state else None,
             "voters": sorted(state.voters) if state else [],
             "unlisted": list(insight.unlisted),
             "forced_steps": [way._asdict() for way in insight.ways_out],
@@ -88,6 +89,7 @@ def _describe_node(
         "copied_percent": _copied(report, master_report) if is_seeding and report and master_report else None,
         "refused": None if report else insight.refusals.get(node.name),
         "version": status.get("version"),
+        "feature_level": report.feature_level if report else None,
         "durability": status.get("durability"),
         "unready": status.get("unready"),
         "disk_free_bytes": status.get("disk_free_bytes"),

@@ -10,23 +10,25 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from kerolox.protocol.errors import KeroloxError
 from kerolox.replication import lineage
 from kerolox.replication.controller import membership, timing
-from kerolox.replication.controller import voters as seats
 from kerolox.replication.controller.decide import View, decide
 from kerolox.replication.controller.etcd.gateway import EtcdAccess
-from kerolox.replication.controller.etcd.gossip import Beacon
 from kerolox.replication.controller.etcd.register import EtcdRegister
-from kerolox.replication.controller.gossip import Gossip, listing
-from kerolox.replication.controller.local_copy import Keeper
+from kerolox.replication.controller.gossip import EtcdStatus, Gossip, listing
+from kerolox.replication.controller.local_copy import LocalCopy
 from kerolox.replication.controller.mesh import Mesh
 from kerolox.replication.controller.operator import Operator
 from kerolox.replication.controller.raft.register import RaftRegister
-from kerolox.replication.controller.raft.vote_file import VoteFile
 from kerolox.replication.controller.register import Register
 from kerolox.replication.controller.state import ClusterState, Report
+from kerolox.replication.controller.vote_file import VoteFile
+from kerolox.replication.controller.voters import MAX_VOTERS, first_voters
 from kerolox.replication.peer.peers import Peers
+from kerolox.store import directory
 from kerolox.store.host import Host
 
 log = logging.getLogger("kerolox.controller")
@@ -55,14 +57,15 @@ class Controller:
         self._nodes = nodes
         self._path = path
         self._host = host
-        self._report = report
+        own_level = directory.FORMAT_VERSION  # A node can handle what its store can read.
+        self._report: Callable[[], Report] = lambda: replace(report(), feature_level=own_level)
         self._mesh = Mesh(peers, nodes, first_serial=host.random.getrandbits(62))
         file = VoteFile(host.disk, path, name, directory_id, host.random_id(), nodes[name])
-        keeper = Keeper(file, segment_size_bytes, host)
+        local = LocalCopy(file, segment_size_bytes, own_level, host)
         self._register: Register = (
-            EtcdRegister(name, directory_id, etcd, keeper, self._mesh, host, self._view)
+            EtcdRegister(name, directory_id, etcd, local, self._mesh, host, self._view)
             if etcd
-            else RaftRegister(name, keeper, self._mesh, host, self._view)
+            else RaftRegister(name, local, self._mesh, host, self._view)
         )
         self._register.on_change = self._on_register_change
         self._mesh.on_news = self._review_soon
@@ -71,7 +74,7 @@ class Controller:
         self._near_for: object = None  # The value and the nodes from which the near ones were chosen.
         self._leading_ticks = 0
         self._report_due = False
-        self._told_beacon: Beacon | None = None
+        self._told_etcd: EtcdStatus | None = None
         self._review: asyncio.Handle | None = None
         self._running = False
 
@@ -82,6 +85,10 @@ class Controller:
         It serves for display, as the address book, and to notice an election that our disk holds up.
         """
         return self._register.stored
+
+    def allows(self, feature_level: int) -> bool:
+        """Whether a master may write a kind of record that came with this level."""
+        return self.state is not None and self.state.feature_level >= feature_level
 
     async def load(self) -> None:
         await self._register.load()
@@ -97,7 +104,7 @@ class Controller:
                 tasks.create_task(self._register.run())
                 tasks.create_task(self._mesh.run())
                 tasks.create_task(self._keep_ticking())
-                tasks.create_task(self.operator.courier.run())
+                tasks.create_task(self.operator.server.run())
         except ExceptionGroup as group:
             raise group.exceptions[0] from group.exceptions[0].__cause__
         finally:
@@ -170,7 +177,7 @@ class Controller:
         self._register.observe(self._view())
         self._choose_near()
         self._publish()
-        if self._report_due or self._register.standing.beacon != self._told_beacon:
+        if self._report_due or self._register.standing.etcd != self._told_etcd:
             self._tell()
         if not self._mesh.has_met_peers:
             return
@@ -189,8 +196,8 @@ class Controller:
         if self._on_etcd or basis == self._near_for:
             return
         self._near_for = basis
-        voters = stored.voters if stored else seats.first_voters(nodes)
-        if self._name in voters or len(nodes) <= seats.MAX_VOTERS:
+        voters = stored.voters if stored else first_voters(nodes)
+        if self._name in voters or len(nodes) <= MAX_VOTERS:
             self._mesh.set_near(nodes)
         else:
             self._mesh.set_near({*voters, *(name for name in nodes if nodes[name] == nodes[self._name])})
@@ -222,7 +229,7 @@ class Controller:
     def _tell(self) -> None:
         self._report_due = False
         standing = self._register.standing
-        self._told_beacon = standing.beacon
+        self._told_etcd = standing.etcd
         self._mesh.tell(Gossip(self._report(), standing))
 
     def _view(self) -> View:

@@ -7,12 +7,20 @@ An operator can overrule them: see steps.py.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from kerolox.replication.controller import timing
 from kerolox.replication.controller.gossip import Sighting, listing
-from kerolox.replication.controller.state import LOST_EPOCHS, ClusterState, Election, GroupState, Report
+from kerolox.replication.controller.state import (
+    FIRST_LEVEL,
+    LOST_EPOCHS,
+    ClusterState,
+    Election,
+    GroupState,
+    Report,
+)
 
 MAX_ELECTIONS = 20
 
@@ -63,9 +71,19 @@ def decide(state: ClusterState, view: View) -> Decision:
             elections.append(Election(name, new.epoch, new.master, reason, view.now_ms))
             reason = announce(elections[-1])
         reasons.append(reason)
+    if (level := _common_level(state, view, removed)) > state.feature_level:
+        state = replace(state, feature_level=level)
+        reasons.append(f"The feature level is now {level}, which every node can handle")
     if reasons:
         state = replace(state, groups=groups, removed=removed, elections=tuple(elections[-MAX_ELECTIONS:]))
     return Decision(state, tuple(reasons), "; ".join(waits) or None)
+
+
+def _common_level(state: ClusterState, view: View, removed: Mapping[str, str]) -> int:
+    """A node that does not answer, or that counts but is not in our file, may run any release."""
+    names = {*view.nodes, *state.voters}.union(*(group.in_sync for group in state.groups.values()))
+    reports = map(view.answer, names.difference(removed))
+    return min((report.feature_level if report else FIRST_LEVEL for report in reports), default=FIRST_LEVEL)
 
 
 def announce(election: Election) -> str:

@@ -8,27 +8,41 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import orjson
+from msgspec import Struct, field, json
+from msgspec.structs import asdict, replace
 
 from kerolox.protocol.errors import ProtocolError
 from kerolox.replication.controller import timing
-from kerolox.replication.controller.etcd.gossip import Beacon
-from kerolox.replication.controller.state import Report
-from kerolox.replication.peer.fields import Fields
+from kerolox.replication.controller.state import Report, Tip
+from kerolox.replication.peer.codec import Number, decode
 
 _HEAD = struct.Struct(">QQ")
 
 
-class Standing(NamedTuple):
+class EtcdStatus(Struct, frozen=True):
+    """What a node adds to its gossip when etcd keeps the value."""
+
+    held: Tip  # Of the newest value that it has.
+    found: Tip | None  # Of the one in etcd. None while it cannot read etcd.
+    able: bool  # It could lead.
+    term: Number  # While it leads, the revision at which it took the leader's key. Otherwise 0.
+    content: bool  # It is or hears a leader that half of the nodes answer.
+
+
+class Standing(Struct, frozen=True):
     """A node's relation to the controller's value."""
 
     voter_id: str
     cluster_id: str | None
     has_value: bool
-    segment_size_bytes: int
-    tip: tuple[int, ...] = ()  # Of two values, the newer has the greater.
+    segment_size_bytes: Number
+    tip: tuple[Number, ...] = ()  # Of two values, the newer has the greater.
     has_leader: bool = False
-    beacon: Beacon | None = None  # Only on etcd.
+    etcd: EtcdStatus | None = field(default=None, name="beacon")
+
+
+class _Body(Standing, frozen=True, kw_only=True):
+    report: Report
 
 
 class Gossip(NamedTuple):
@@ -39,27 +53,15 @@ class Gossip(NamedTuple):
         """But for what changes with every message stored, and never calls for a decision."""
         if other is None or self.standing != other.standing:
             return False
-        busy = {"log_end": 0, "status": None}
-        return vars(self.report) | busy == vars(other.report) | busy
+        return replace(self.report, log_end=other.report.log_end, status=other.report.status) == other.report
 
     def encode(self) -> bytes:
-        beacon = self.standing.beacon and self.standing.beacon.to_json()
-        return orjson.dumps({"report": self.report.to_json(), **self.standing._asdict(), "beacon": beacon})
+        return json.encode(_Body(report=self.report, **asdict(self.standing)))
 
     @classmethod
     def decode(cls, body: bytes) -> "Gossip":
-        fields = Fields.parse(body)
-        beacon = fields.optional("beacon", dict)
-        standing = Standing(
-            fields.take("voter_id", str),
-            fields.optional("cluster_id", str),
-            fields.take("has_value", bool),
-            fields.take("segment_size_bytes", int),
-            fields.sequence("tip", int),
-            fields.take("has_leader", bool),
-            None if beacon is None else Beacon.from_json(beacon),
-        )
-        return cls(Report.from_json(fields.take("report", dict)), standing)
+        fields = asdict(decode(body, _Body))
+        return cls(fields.pop("report"), Standing(**fields))
 
 
 def pack_head(serial: int, echo: int) -> bytes:

@@ -9,9 +9,8 @@ from kerolox.protocol.errors import KeroloxError
 from kerolox.replication.controller import membership
 from kerolox.replication.controller.decide import Decision, View, announce
 from kerolox.replication.controller.gossip import Standing, listing
-from kerolox.replication.controller.raft.messages import HardState
-from kerolox.replication.controller.raft.vote_file import VoteFile
-from kerolox.replication.controller.state import FORMAT_VERSION, ClusterState
+from kerolox.replication.controller.state import ClusterState, HardState
+from kerolox.replication.controller.vote_file import VoteFile
 from kerolox.replication.peer.handshake import printable
 from kerolox.store.host import Host, Worker
 
@@ -20,12 +19,13 @@ log = logging.getLogger("kerolox.controller")
 FULL_DISK_RETRY_S = 0.25
 
 
-class Keeper:
-    def __init__(self, file: VoteFile, segment_size_bytes: int, host: Host) -> None:
+class LocalCopy:
+    def __init__(self, file: VoteFile, segment_size_bytes: int, own_level: int, host: Host) -> None:
         self.decision: Decision | None = None  # Ours, until it is committed.
         self.given_way_to: str | None = None
         self._file = file
         self._segment_size_bytes = segment_size_bytes
+        self._own_level = own_level
         self._host = host
         self._logged: ClusterState | None = None
         self._is_full = False
@@ -92,10 +92,10 @@ class Keeper:
             log.info("%s.", printable(reason))
 
     def mismatch(self, state: ClusterState) -> KeroloxError | None:
-        if state.format_version > FORMAT_VERSION:
+        if state.feature_level > self._own_level:
             return KeroloxError(
-                f"the cluster has format {state.format_version}, and this release knows only "
-                f"{FORMAT_VERSION}; upgrade this node"
+                f"the cluster has feature level {state.feature_level}, and this release handles only "
+                f"{self._own_level}; upgrade this node"
             )
         if state.segment_size_bytes != self._segment_size_bytes:
             return KeroloxError(

@@ -6,14 +6,20 @@ and after that its voters change one at a time, by the decision of their own maj
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from kerolox.replication.controller import timing
-from kerolox.replication.controller import voters as seats
 from kerolox.replication.controller.decide import Decision, View, decide
 from kerolox.replication.controller.gossip import Gossip, listing
-from kerolox.replication.controller.raft.core import Voter
-from kerolox.replication.controller.state import FORMAT_VERSION, ClusterState
+from kerolox.replication.controller.state import FIRST_LEVEL, ClusterState
+from kerolox.replication.controller.voters import (
+    MAX_VOTERS,
+    Voter,
+    first_voters,
+    next_voter,
+    voter_to_replace,
+)
 
 
 def founder(view: View) -> str:
@@ -49,9 +55,9 @@ def found(view: View, new_cluster_id: str) -> Decision:
     remembered = (standing.cluster_id for standing in standings.values() if standing.cluster_id)
     state = ClusterState(
         cluster_id=next(remembered, new_cluster_id),
-        format_version=FORMAT_VERSION,
+        feature_level=FIRST_LEVEL,
         segment_size_bytes=standings[founder(view)].segment_size_bytes,
-        voters={name: standings[name].voter_id for name in seats.first_voters(view.nodes)},
+        voters={name: standings[name].voter_id for name in first_voters(view.nodes)},
         groups={},
         elections=(),
     )
@@ -67,18 +73,14 @@ def change_voters(state: ClusterState, view: View, is_current: Callable[[Voter],
             reason = f"{node.name} has lost its data directory or its vote file, so its old vote is withdrawn"
             return Decision(replace(state, voters=voters), (reason,))
     current = {node.name: node.id for node in nodes if node.name not in state.removed and is_current(node)}
-    candidate = seats.next_voter(view.nodes, state.voters, current)
-    if candidate and len(state.voters) < seats.MAX_VOTERS:
+    candidate = next_voter(view.nodes, state.voters, current)
+    if candidate and len(state.voters) < MAX_VOTERS:
         voters = dict(sorted({**state.voters, candidate: current[candidate]}.items()))
         return Decision(replace(state, voters=voters), (f"{candidate} is admitted as a voter",))
-    # The leader is not among those that are current, so it keeps its seat.
+    # The leader is not among those that are current, so it keeps its vote.
     movable = [name for name in state.voters if name in current]
     all_answer = len(movable) + 1 == len(state.voters)
-    if (
-        candidate
-        and all_answer
-        and (freed := seats.seat_to_free(view.nodes, state.voters, movable, candidate))
-    ):
+    if candidate and all_answer and (freed := voter_to_replace(view.nodes, state.voters, movable, candidate)):
         voters = {name: id for name, id in state.voters.items() if name != freed}
         return Decision(
             replace(state, voters=voters), (f"{freed} gives up its vote, so that {candidate} gets one",)

@@ -5,17 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from kerolox.replication.controller import steps
+from kerolox.replication.controller import orders, steps
 from kerolox.replication.controller.decide import View, is_stranded
-from kerolox.replication.controller.orders import (
-    ELECT,
-    RECOVER,
-    REMOVE,
-    STEP_TIMEOUT_S,
-    Courier,
-    Order,
-    StepInDoubt,
-)
+from kerolox.replication.controller.orders import ELECT, RECOVER, REMOVE, STEP_TIMEOUT_S, Order, StepInDoubt
 from kerolox.replication.controller.register import Register
 from kerolox.replication.controller.state import ClusterState
 from kerolox.replication.controller.steps import Step, StepRefused
@@ -40,7 +32,8 @@ class Operator:
         view: Callable[[], View],
         has_met_peers: Callable[[], bool],
     ) -> None:
-        self.courier = Courier(peers, self._obey)
+        self.server = orders.serve_orders(peers, self._execute)
+        self._peers = peers
         self._name = peers.name
         self._register = register
         self._host = host
@@ -59,7 +52,9 @@ class Operator:
                 "the controller has no leader",
                 "Start a majority of the nodes, or see `kerolox cluster status`",
             )
-        return await (self._obey(order) if name == self._name else self.courier.send(name, order))
+        if name == self._name:
+            return await self._execute(order)
+        return await orders.send_order(self._peers, name, order)
 
     def ways_out(self) -> list[WayOut]:
         """As far as this node can tell."""
@@ -76,7 +71,7 @@ class Operator:
                     found.append(WayOut(command, steps.elect(state, view, name, None).plan))
         return found
 
-    async def _obey(self, order: Order) -> str:
+    async def _execute(self, order: Order) -> str:
         register = self._register
         async with self._turn:
             if order.verb == RECOVER:

@@ -5,20 +5,19 @@ One link carries one order, in its hello, and one frame in reply. An order is ne
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import orjson
+from msgspec import Struct, json
 
 from kerolox.protocol.errors import ProtocolError
 from kerolox.replication.controller.steps import StepRefused
-from kerolox.replication.peer.fields import Fields
+from kerolox.replication.peer.codec import Number, convert, decode
+from kerolox.replication.peer.exchange import ExchangeServer
 from kerolox.replication.peer.link import Frames, Link
 from kerolox.replication.peer.peers import PeerError, Peers
 
 PURPOSE = "order"
 ANSWER = 16
-MAX_WAITING_LINKS = 16
 STEP_TIMEOUT_S = 4.0
 
 REMOVE, ELECT, RECOVER = "remove", "elect", "recover"
@@ -29,14 +28,14 @@ class Order(NamedTuple):
     dry_run: bool
     node: str | None = None
     group: str | None = None
-    min_in_sync: int = 1
+    min_in_sync: Number = 1
 
-    @classmethod
-    def from_json(cls, value: Any) -> "Order":
-        fields = Fields(value)
-        verb, dry_run = fields.take("verb", str), fields.take("dry_run", bool)
-        node, group = fields.optional("node", str), fields.optional("group", str)
-        return cls(verb, dry_run, node, group, fields.take("min_in_sync", int))
+
+class _Answer(Struct):
+    plan: str = ""
+    cause: str = ""
+    remedy: str | None = None  # Only in a refusal.
+    in_doubt: bool = False
 
 
 class StepInDoubt(StepRefused):
@@ -46,52 +45,30 @@ class StepInDoubt(StepRefused):
         super().__init__(cause, "See `kerolox cluster status` for whether it took effect")
 
 
-class Courier:
-    def __init__(self, peers: Peers, obey: Callable[[Order], Awaitable[str]]) -> None:
-        self._peers = peers
-        self._obey = obey
-        self._waiting: asyncio.Queue[Link] = asyncio.Queue(MAX_WAITING_LINKS)
-        peers.serve(PURPOSE, self._accept)
+async def send_order(peers: Peers, name: str, order: Order) -> str:
+    try:
+        link = await peers.dial(name, PURPOSE, order._asdict())
+    except PeerError as error:
+        raise StepInDoubt(str(error)) from None
+    try:
+        async with asyncio.timeout(STEP_TIMEOUT_S + 1):
+            answer = decode((await Frames(link).next())[1], _Answer)
+    except (TimeoutError, ProtocolError):
+        raise StepInDoubt(f"{name} took the order, but did not answer") from None
+    finally:
+        link.close()
+    if answer.remedy is None:
+        return answer.plan
+    raise StepInDoubt(answer.cause) if answer.in_doubt else StepRefused(answer.cause, answer.remedy)
 
-    async def run(self) -> None:
-        while True:
-            link = await self._waiting.get()
-            with suppress(TimeoutError, ProtocolError):
-                async with asyncio.timeout(2 * STEP_TIMEOUT_S):
-                    await self._answer(link)
-            link.close()
 
-    async def send(self, name: str, order: Order) -> str:
+def serve_orders(peers: Peers, execute: Callable[[Order], Awaitable[str]]) -> ExchangeServer:
+    async def answer(link: Link, frames: Frames) -> tuple[int, bytes]:
+        order = convert([link.peer.details.get(name) for name in Order._fields], Order)
         try:
-            link = await self._peers.dial(name, PURPOSE, order._asdict())
-        except PeerError as error:
-            raise StepInDoubt(str(error)) from None
-        try:
-            async with asyncio.timeout(STEP_TIMEOUT_S + 1):
-                fields = Fields.parse((await Frames(link).next())[1])
-            if (remedy := fields.optional("remedy", str)) is None:
-                return fields.take("plan", str)
-            cause = fields.take("cause", str)
-            raise StepInDoubt(cause) if fields.take("in_doubt", bool) else StepRefused(cause, remedy)
-        except (TimeoutError, ProtocolError):
-            raise StepInDoubt(f"{name} took the order, but did not answer") from None
-        finally:
-            link.close()
-
-    def _accept(self, link: Link) -> None:
-        if self._waiting.full():
-            link.close()
-        else:
-            self._waiting.put_nowait(link)
-
-    async def _answer(self, link: Link) -> None:
-        if link.closed:
-            return  # Its sender has given up.
-        frames = Frames(link)
-        answer: dict[str, object]
-        try:
-            answer = {"plan": await self._obey(Order.from_json(link.peer.details))}
+            reply = _Answer(plan=await execute(order))
         except StepRefused as error:
-            answer = {"cause": error.cause, "remedy": error.remedy, "in_doubt": type(error) is StepInDoubt}
-        link.send(ANSWER, orjson.dumps(answer))
-        await frames.next()  # The sender closes first, or the answer might not leave our buffer.
+            reply = _Answer(cause=error.cause, remedy=error.remedy, in_doubt=type(error) is StepInDoubt)
+        return ANSWER, json.encode(reply)
+
+    return ExchangeServer(peers, PURPOSE, answer, 2 * STEP_TIMEOUT_S)

@@ -8,9 +8,10 @@ Invariants:
   any that the lost voters could have given out.
 """
 
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from kerolox.protocol.errors import KeroloxError
 from kerolox.replication import lineage
@@ -27,7 +28,7 @@ from kerolox.replication.controller.decide import (
 )
 from kerolox.replication.controller.gossip import listing
 from kerolox.replication.controller.state import (
-    FORMAT_VERSION,
+    FIRST_LEVEL,
     LOST_EPOCHS,
     ClusterState,
     Election,
@@ -165,7 +166,7 @@ def recover(state: ClusterState | None, view: View, name: str, new_id: str) -> S
                 "Start the other nodes, or restore a backup",
             )
         cluster_id = next(filter(None, ids), new_id)
-        state = ClusterState(cluster_id, FORMAT_VERSION, standing.segment_size_bytes, {}, {}, ())
+        state = ClusterState(cluster_id, FIRST_LEVEL, standing.segment_size_bytes, {}, {}, ())
     cluster_id = lineage.recovered(state.cluster_id, new_id)
     groups, elections, effects = {}, [], []
     for key in sorted({*state.groups, *filter(None, view.nodes.values())}):
@@ -186,6 +187,8 @@ def recover(state: ClusterState | None, view: View, name: str, new_id: str) -> S
     new = replace(
         state,
         cluster_id=cluster_id,
+        # The lost voters may have raised it, though not above what any survivor can handle.
+        feature_level=max(state.feature_level, min(each.report.feature_level for each in answers.values())),
         voters={name: standing.voter_id},
         groups=groups,
         removed={each: id for each, id in state.removed.items() if each not in answers},

@@ -8,6 +8,7 @@ from kerolox.protocol.errors import ProtocolError
 from kerolox.replication.ha import messages
 from kerolox.replication.ha.epochs import LogShape
 from kerolox.replication.ha.messages import RangeRequest
+from kerolox.replication.peer.exchange import ExchangeServer
 from kerolox.replication.peer.link import Frames, Link
 from kerolox.replication.peer.peers import PeerError, Peers
 from kerolox.store import Store, StoreError
@@ -15,29 +16,17 @@ from kerolox.store.log.repair import Unconfirmed
 
 PURPOSE = "repair"
 MAX_RANGE_BYTES = 8 * 1024 * 1024
-MAX_WAITING_LINKS = 16
 EXCHANGE_TIMEOUT_S = 2.0
 
 
 class RepairService:
-    """One link carries one request and its answer."""
-
     def __init__(self, store: Store, peers: Peers, shape: Callable[[], LogShape]) -> None:
         self.replicas: Sequence[str] = ()
         self.was_forced = False  # The group has had a forced election.
         self._store = store
         self._peers = peers
         self._shape = shape
-        self._waiting: asyncio.Queue[Link] = asyncio.Queue(MAX_WAITING_LINKS)
-        peers.serve(PURPOSE, self._accept)
-
-    async def run(self) -> None:
-        while True:
-            link = await self._waiting.get()
-            with suppress(TimeoutError, ProtocolError, StoreError):
-                async with asyncio.timeout(EXCHANGE_TIMEOUT_S):
-                    await self._lend(link)
-            link.close()
+        self.server = ExchangeServer(peers, PURPOSE, self._lend, EXCHANGE_TIMEOUT_S)
 
     async def fetch(self, offset: int, size: int) -> AsyncIterator[bytes]:
         """Yield each replica's copy of a range. The store verifies them."""
@@ -51,20 +40,15 @@ class RepairService:
                 data = b"".join(pieces)
                 yield Unconfirmed(data) if any(isinstance(piece, Unconfirmed) for piece in pieces) else data
 
-    def _accept(self, link: Link) -> None:
-        if self._waiting.full():
-            link.close()
-        else:
-            self._waiting.put_nowait(link)
-
-    async def _lend(self, link: Link) -> None:
-        frames = Frames(link)
+    async def _lend(self, link: Link, frames: Frames) -> tuple[int, bytes]:
         request = messages.decode(*await frames.next())
-        if isinstance(request, RangeRequest) and request.size <= MAX_RANGE_BYTES:
+        if not isinstance(request, RangeRequest) or request.size > MAX_RANGE_BYTES:
+            raise ProtocolError(f"a repair asks for a range of up to {MAX_RANGE_BYTES:,} bytes")
+        data = b""
+        with suppress(StoreError):
             data = await self._store.read_raw(*request) or b""
-            in_doubt = isinstance(data, Unconfirmed) or self._may_differ(link, request)
-            link.send(messages.UNCONFIRMED_RANGE if in_doubt else messages.RANGE, data)
-            await frames.next()  # The borrower closes first, or the answer might not leave our buffer.
+        in_doubt = isinstance(data, Unconfirmed) or self._may_differ(link, request)
+        return messages.UNCONFIRMED_RANGE if in_doubt else messages.RANGE, data
 
     def _may_differ(self, link: Link, request: RangeRequest) -> bool:
         """After a forced election, two logs can differ even where both are confirmed."""

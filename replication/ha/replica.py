@@ -86,7 +86,7 @@ class Replica:
                 tasks.create_task(self._watch_disk())
                 tasks.create_task(self._watch_takeover())
                 tasks.create_task(self.events.run())
-                tasks.create_task(self._repair_service.run())
+                tasks.create_task(self._repair_service.server.run())
                 while True:
                     self._reassigned.clear()
                     if self._fatal:

@@ -10,38 +10,40 @@ signatures also cover the listener's certificate, so nobody can pass them on und
 """
 
 import hmac
-from dataclasses import dataclass, field
 from typing import Any
 
-import orjson
+from msgspec import Struct, json
 
 from kerolox.protocol.errors import ProtocolError
 from kerolox.replication import lineage
-from kerolox.replication.peer.fields import Fields
+from kerolox.replication.peer.codec import decode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # Of the links themselves. What a cluster may write is for its feature level to say.
 CHALLENGE, HELLO, REFUSAL = 1, 2, 3
 NONCE_BYTES = 16
 _SIGNATURE_BYTES = 32
 
 
-@dataclass(frozen=True)
-class Hello:
+class _Versioned(Struct):
+    format_version: int
+
+
+class Hello(Struct, frozen=True):
     name: str
     directory_id: str
     cluster_name: str
     cluster_id: str | None  # None until the node has joined a cluster.
     to: str  # The node that the sender takes the reader for.
     purpose: str
-    details: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = {}
     refusal: str | None = None  # In an answer: why the listener is about to hang up.
     format_version: int = FORMAT_VERSION
-    terms: dict[str, str] = field(default_factory=dict)  # Settings that must match, by their names.
+    terms: dict[str, str] = {}  # Settings that must match, by their names.
 
 
 def encode_hello(hello: Hello, nonce: bytes, secret: str | None, context: bytes) -> bytes:
     """`context` comes from `dialling` or `answering`, so that no frame can pass for the other."""
-    body = nonce + orjson.dumps(vars(hello))
+    body = nonce + json.encode(hello)
     return _sign(secret, context, body) + body
 
 
@@ -49,23 +51,12 @@ def decode_hello(payload: bytes, secret: str | None, context: bytes) -> Hello:
     signature, body = payload[:_SIGNATURE_BYTES], payload[_SIGNATURE_BYTES:]
     if not hmac.compare_digest(signature, _sign(secret, context, body)):
         raise ProtocolError("the secrets differ; give every node the same [cluster] secret")
-    fields = Fields.parse(body[NONCE_BYTES:])
-    version = fields.take("format_version", int)
-    if version != FORMAT_VERSION:
+    # The version first, since another format may have another shape.
+    if (version := decode(body[NONCE_BYTES:], _Versioned).format_version) != FORMAT_VERSION:
         raise ProtocolError(
             f"the nodes speak peer formats {version} and {FORMAT_VERSION}; run the same release on both"
         )
-    return Hello(
-        name=fields.take("name", str),
-        directory_id=fields.take("directory_id", str),
-        cluster_name=fields.take("cluster_name", str),
-        cluster_id=fields.optional("cluster_id", str),
-        to=fields.take("to", str),
-        purpose=fields.take("purpose", str),
-        details=fields.take("details", dict),
-        refusal=fields.optional("refusal", str),
-        terms=fields.mapping("terms", str),
-    )
+    return decode(body[NONCE_BYTES:], Hello)
 
 
 def dialling(challenge: bytes, certificate: bytes = b"") -> bytes:

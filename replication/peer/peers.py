@@ -7,10 +7,11 @@ A peer is known by the name that it proves, never by the address that it comes f
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from ssl import SSLContext, SSLError
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from kerolox.protocol.address import Address
 from kerolox.protocol.errors import KeroloxError, ProtocolError
@@ -232,10 +233,8 @@ class Peers:
             log.warning("%s", line)
 
     def _hello(self, to: str, purpose: str, details: dict[str, Any]) -> Hello:
-        hello = Hello(
-            self.name, self._directory_id, self._cluster_name, self.cluster_id, to, purpose, details
-        )
-        return replace(hello, terms=self.terms(to))
+        identity = (self.name, self._directory_id, self._cluster_name, self.cluster_id)
+        return Hello(*identity, to, purpose, details, terms=self.terms(to))
 
     def _nonce(self) -> bytes:
         return self._host.random.randbytes(NONCE_BYTES)

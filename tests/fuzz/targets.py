@@ -166,7 +166,7 @@ _GROUP = GroupState(
 )
 _STATE = ClusterState(
     cluster_id="c",
-    format_version=1,
+    feature_level=1,
     segment_size_bytes=SEGMENT_BYTES,
     voters={"a": "A"},
     groups={"g": _GROUP},

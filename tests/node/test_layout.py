@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from kerolox.node.cluster.layout import Layout
 from kerolox.node.config.model import lone_node
 from tests.replication.controller.test_decide import cluster
@@ -31,7 +33,7 @@ def test_a_lost_group_line_neither_lowers_the_minimum_nor_moves_a_replica_that_c
         news = layout.on_file(file(a="g", b="g", c=None))
         assert (layout.linked, layout.cluster.required_in_sync("g")) == (THREE.nodes, 2)
         assert "c stays in g" in news[-1]
-    layout.on_state(replace(cluster("ab", voters="ab"), removed={"c": "dir-c"}))
+    layout.on_state(structs.replace(cluster("ab", voters="ab"), removed={"c": "dir-c"}))
     assert layout.linked["c"].group is None
 
 

@@ -4,28 +4,29 @@ A line that starts with `>` is a command: a method of `Stage`, and its arguments
 are its output. Messages and saves settle after each command, but for those that it holds back.
 """
 
-from dataclasses import astuple
 from pathlib import Path
 
 import pytest
+from msgspec.structs import asdict
 
 from kerolox.replication.controller.raft.messages import Relay
-from tests.replication.controller.world import World, history
+from kerolox.replication.controller.state import Tip
+from tests.replication.controller.raft.world import World, history
 
 
 def show_tip(tip):
-    return f"{tip[0]}.{tip[1]}"
+    return f"{tip.term}.{tip.number}"
 
 
 def show_message(message):
     words = [type(message).__name__]
-    for name, value in zip(message.__slots__, astuple(message), strict=True):
+    for name, value in asdict(message).items():
         if name == "entry":
             words += ["+entry"] * (value is not None)
         elif isinstance(value, bool):
             words.append(name if value else f"not-{name}")
         else:
-            words.append(f"{name}={show_tip(value) if isinstance(value, tuple) else value}")
+            words.append(f"{name}={show_tip(value) if isinstance(value, Tip) else value}")
     return " ".join(words)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from kerolox.replication.controller import voters as seats
+from kerolox.replication.controller import voters as voting
 from tests.simulation.scale import Cluster, measure, run_quietly
 
 
@@ -16,13 +16,13 @@ def test_many_groups_elect_only_where_a_master_is_lost(groups):
     assert figures.zone_failover_s < 2.5
 
 
-def test_seats_are_spread_over_groups_and_witnesses():
+def test_votes_are_spread_over_groups_and_witnesses():
     nodes = {f"{group}{replica}": group for group in "abcd" for replica in "123"} | {"w": None}
-    assert seats.first_voters(nodes) == ["a1", "a2", "b1", "b2", "c1", "d1", "w"]
-    assert seats.first_voters(dict(list(nodes.items())[:7])) == list(nodes)[:7]
+    assert voting.first_voters(nodes) == ["a1", "a2", "b1", "b2", "c1", "d1", "w"]
+    assert voting.first_voters(dict(list(nodes.items())[:7])) == list(nodes)[:7]
 
 
-def test_seats_move_to_groups_that_are_added():
+def test_votes_move_to_groups_that_are_added():
     def scenario():
         cluster = Cluster(2)
         cluster.until_all_know_live_masters()

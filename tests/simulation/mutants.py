@@ -20,7 +20,7 @@ from kerolox.node.broker.recalls import Recalls
 from kerolox.node.broker.transactions import Transactions
 from kerolox.replication.controller import decide
 from kerolox.replication.controller.raft.core import Raft
-from kerolox.replication.controller.raft.vote_file import VoteFile
+from kerolox.replication.controller.vote_file import VoteFile
 from kerolox.replication.ha import epochs, roles
 from kerolox.replication.ha.in_sync import InSyncTracker
 from kerolox.replication.ha.master import Master
@@ -78,7 +78,7 @@ MUTANTS = {
     "skip-a-small-file-directory-sync": [
         Patch(SmallFile._write_copies, "self._disk.sync_directory(self.path.parent)", "pass"),
     ],
-    "forget-a-vote": [Patch(VoteFile._parse, 'fields.optional("voted_for", str)', "None")],
+    "forget-a-vote": [Patch(VoteFile._parse, "vote.voted_for", "None")],
     "vote-before-saving": [Patch(Raft._effects, "return Effects(persist, ())", "pass")],
     "commit-before-saving": [Patch(Raft._acknowledge, "self.saved.tip", "self.hard.tip")],
     "vote-for-a-stale-candidate": [

@@ -16,6 +16,7 @@ import orjson
 
 from kerolox.protocol.address import Address
 from kerolox.replication.controller import Controller, Report
+from kerolox.replication.controller.state import dump_state
 from kerolox.replication.peer.peers import Peers
 from kerolox.store.host import Host
 from tests.simulation import world as simulated
@@ -205,7 +206,7 @@ def measure(groups):
     assert elections == len({masters[-1], *zone} & {*masters}), "a live master was replaced"
     return Figures(
         len(cluster.groups),
-        len(orjson.dumps(state.to_json())),
+        len(orjson.dumps(dump_state(state))),
         shares[leader.name],
         median(shares[name] for name in state.voters if name != leader.name),
         median(share for name, share in shares.items() if name not in state.voters),

@@ -8,14 +8,13 @@ passed once fails the second time.
 import asyncio
 import os
 import ssl
-from base64 import b64decode, b64encode
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
 import aiohttp
-import orjson
+from msgspec import DecodeError, Meta, Struct, ValidationError, json
 
 from kerolox.protocol.errors import KeroloxError
 from kerolox.replication.peer.handshake import printable
@@ -25,6 +24,7 @@ MAX_TIMEOUT_S = 4.0  # It doubles while no endpoint answers in time.
 LOGIN_EXTRA_S = 2.0  # etcd hashes the password slowly, on purpose.
 MAX_ANSWER_BYTES = 8 * 2**20  # By default etcd takes values of up to 1.5 MiB.
 
+_UNKNOWN_SHAPE = "etcd's answer has a shape that this release does not know"
 _STALE_TOKEN = ("invalid auth token", "revision of auth store is old")
 _REMEDIES = {
     "authentication failed": "check user and password under [controller]",
@@ -56,13 +56,37 @@ class EtcdAccess:
     tls: ssl.SSLContext | None = None
 
 
-class Item(NamedTuple):
-    value: bytes
-    revision: int  # Of its latest change. 0 for a missing key.
-    lease: int
+class Item(Struct, frozen=True, rename={"revision": "mod_revision"}):
+    """In this and every other answer, etcd leaves out whatever is zero or empty."""
+
+    value: bytes = b""
+    revision: int = 0  # Of its latest change. 0 for a missing key.
+    lease: int = 0
 
 
-MISSING = Item(b"", 0, 0)
+MISSING = Item()
+
+
+class _Range(Struct, frozen=True):
+    kvs: Annotated[tuple[Item, ...], Meta(min_length=1)] = (MISSING,)
+
+
+class _Response(Struct):
+    response_range: _Range | None = None
+
+
+class _Message(Struct):
+    message: str = ""
+
+
+class _Answer(_Message, rename={"lease": "ID"}):
+    header: object = None
+    result: object = None
+    succeeded: bool = False
+    responses: tuple[_Response, ...] = ()
+    lease: int = 0
+    token: str = ""
+    error: str | _Message = ""
 
 
 @asynccontextmanager
@@ -91,7 +115,7 @@ class Gateway:
             "failure": self._ranges(list(known)),
         }
         answer = await self._call("kv/txn", request)
-        return known | _items(others if answer.get("succeeded") else list(known), answer)
+        return known | _items(others if answer.succeeded else list(known), answer)
 
     async def swap(
         self, known: dict[str, Item], key: str, value: bytes, *, lease: int = 0, fence: str | None = None
@@ -99,10 +123,8 @@ class Gateway:
         """Write, if `key` and `fence` are still as known. Either way, return all the keys as they are now."""
         compares = [self._unchanged(key, known[key])]
         if fence is not None:  # By content: a restored etcd gives out the same revisions again.
-            compares.append(self._compare(fence, "VALUE", value=b64encode(known[fence].value).decode()))
-        put = {
-            "request_put": {"key": self._key(key), "value": b64encode(value).decode(), "lease": str(lease)}
-        }
+            compares.append(self._compare(fence, "VALUE", value=known[fence].value))
+        put = {"request_put": {"key": self._key(key), "value": value, "lease": str(lease)}}
         ranges = self._ranges(list(known))
         answer = await self._call(
             "kv/txn", {"compare": compares, "success": [put, *ranges], "failure": ranges}
@@ -110,27 +132,27 @@ class Gateway:
         return _items(list(known), answer)
 
     async def grant_lease(self, ttl_s: int) -> int:
-        answer = await self._call("lease/grant", {"TTL": ttl_s})
-        with _understanding():
-            return int(answer["ID"])
+        if lease := (await self._call("lease/grant", {"TTL": ttl_s})).lease:
+            return lease
+        raise EtcdError(_UNKNOWN_SHAPE)
 
     async def renew_lease(self, lease: int) -> None:
         """Of an expired lease this says nothing. Its key is then missing from the next read."""
         await self._call("lease/keepalive", {"ID": str(lease)})
 
-    def _key(self, name: str) -> str:
-        return b64encode((self._access.prefix + name).encode()).decode()
+    def _key(self, name: str) -> bytes:
+        return (self._access.prefix + name).encode()
 
-    def _compare(self, key: str, target: str, **expected: str) -> dict[str, str]:
+    def _compare(self, key: str, target: str, **expected: object) -> dict[str, object]:
         return {"key": self._key(key), "target": target, "result": "EQUAL", **expected}
 
-    def _unchanged(self, key: str, item: Item) -> dict[str, str]:
+    def _unchanged(self, key: str, item: Item) -> dict[str, object]:
         return self._compare(key, "MOD", mod_revision=str(item.revision))
 
     def _ranges(self, keys: Sequence[str]) -> list[dict[str, Any]]:
         return [{"request_range": {"key": self._key(key)}} for key in keys]
 
-    async def _call(self, path: str, request: dict[str, Any]) -> dict[str, Any]:
+    async def _call(self, path: str, request: dict[str, Any]) -> _Answer:
         faults = {}
         for _ in range(len(self._endpoints)):
             endpoint = self._endpoints[0]
@@ -150,7 +172,7 @@ class Gateway:
         each = ", ".join(f"{endpoint}: {faults[endpoint]}" for endpoint in self._access.endpoints)
         raise EtcdError(f"etcd is out of reach ({each})")
 
-    async def _call_as_user(self, endpoint: str, path: str, request: dict[str, Any]) -> dict[str, Any]:
+    async def _call_as_user(self, endpoint: str, path: str, request: dict[str, Any]) -> _Answer:
         try:
             return await self._post(endpoint, path, request, await self._log_in(endpoint), self._timeout_s)
         except _StaleToken:  # It has expired, the member has restarted, or a user or a role was changed.
@@ -167,18 +189,18 @@ class Gateway:
             except EtcdRefusal as refusal:
                 if "authentication is not enabled" not in str(refusal):
                     raise
-                answer = {}
-            self._token = "".join(filter(str.isprintable, str(answer.get("token", ""))))
+                answer = _Answer()
+            self._token = "".join(filter(str.isprintable, answer.token))
         return self._token or ""
 
     async def _post(
         self, endpoint: str, path: str, request: dict[str, Any], token: str, timeout_s: float
-    ) -> dict[str, Any]:
+    ) -> _Answer:
         async with (
             asyncio.timeout(timeout_s),
             self._session.post(
                 f"{endpoint}/v3/{path}",
-                data=orjson.dumps(request),
+                data=json.encode(request),  # Bytes go as Base64.
                 headers={"Authorization": token} if token else {},
                 allow_redirects=False,
             ) as response,
@@ -189,18 +211,18 @@ class Gateway:
                 if len(body) > MAX_ANSWER_BYTES:
                     raise EtcdError(f"its answer is over {MAX_ANSWER_BYTES:,} bytes")
         try:
-            answer = orjson.loads(body)
-        except orjson.JSONDecodeError:
-            answer = None
-        if not isinstance(answer, dict):
-            answer = {"error": body.decode(errors="replace").strip() or f"HTTP status {response.status}"}
-        if response.status == 200 and ("header" in answer or "result" in answer):
+            answer = json.decode(body, type=_Answer, strict=False)  # Its numbers come in quotes.
+        except ValidationError:
+            raise EtcdError(_UNKNOWN_SHAPE) from None
+        except (DecodeError, RecursionError):
+            answer = _Answer(body.decode(errors="replace").strip() or f"HTTP status {response.status}")
+        if response.status == 200 and (answer.header, answer.result) != (None, None):
             return answer
         raise self._failure(endpoint, response.status, answer)
 
-    def _failure(self, endpoint: str, status: int, answer: dict[str, Any]) -> EtcdError:
-        error = answer.get("message") or answer.get("error") or "this is not etcd's v3 gateway"
-        words = printable(str(error.get("message") if isinstance(error, dict) else error))
+    def _failure(self, endpoint: str, status: int, answer: _Answer) -> EtcdError:
+        error = answer.error if isinstance(answer.error, str) else answer.error.message
+        words = printable(answer.message or error or "this is not etcd's v3 gateway")
         words = words.removeprefix("etcdserver: ")
         remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in words), None)
         text = f"etcd at {endpoint} refuses this node: {words}" + (f"; {remedy}" if remedy else "")
@@ -212,23 +234,12 @@ class Gateway:
         return EtcdError(words if status == 200 else f"{status} {words}")
 
 
-def _items(keys: list[str], answer: dict[str, Any]) -> dict[str, Item]:
-    """The answers to the ranges come last. etcd leaves out whatever is zero or empty."""
-    with _understanding():
-        responses = answer["responses"][-len(keys) :]
-        found = [response["response_range"].get("kvs", [{}])[0] for response in responses]
-        return {
-            key: Item(b64decode(kv.get("value", "")), int(kv.get("mod_revision", 0)), int(kv.get("lease", 0)))
-            for key, kv in zip(keys, found, strict=True)
-        }
-
-
-@contextmanager
-def _understanding() -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError):
-        raise EtcdError("etcd's answer has a shape that this release does not know") from None
+def _items(keys: list[str], answer: _Answer) -> dict[str, Item]:
+    """The answers to the ranges come last."""
+    found = [each.response_range.kvs[0] for each in answer.responses[-len(keys) :] if each.response_range]
+    if len(found) != len(keys):
+        raise EtcdError(_UNKNOWN_SHAPE)
+    return dict(zip(keys, found, strict=True))
 
 
 def _describe(error: Exception) -> str:

@@ -1,7 +1,7 @@
-"""The register on etcd: one key holds the value, and another, the seat, names the leader.
+"""The register on etcd: one key holds the value, and another names the leader.
 
 Invariants:
-- The value is replaced only if it is the one that the decision was made from, and the seat is still ours.
+- The value is replaced only if it is the one that the decision was made from, and we still lead.
 - A node acts on a value only once it is on its own disk, and never goes back to an older one. So the
   nodes together can tell that etcd was rolled back, and put right what it lost.
 
@@ -12,9 +12,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
-import orjson
+from msgspec import json
+from msgspec.structs import replace
 
 from kerolox.protocol.errors import KeroloxError, ProtocolError
 from kerolox.replication import lineage
@@ -30,21 +30,20 @@ from kerolox.replication.controller.etcd.gateway import (
     Item,
     open_gateway,
 )
-from kerolox.replication.controller.etcd.gossip import Beacon
-from kerolox.replication.controller.etcd.rules import Beacons, Seat
-from kerolox.replication.controller.gossip import Standing
-from kerolox.replication.controller.local_copy import Keeper
+from kerolox.replication.controller.etcd.rules import LeaderKey, Statuses
+from kerolox.replication.controller.gossip import EtcdStatus, Standing
+from kerolox.replication.controller.local_copy import LocalCopy
 from kerolox.replication.controller.mesh import Mesh
 from kerolox.replication.controller.raft import messages
-from kerolox.replication.controller.raft.messages import NO_TIP, Entry, HardState, Relay, Tip
-from kerolox.replication.controller.state import ClusterState
-from kerolox.replication.peer.fields import Fields
+from kerolox.replication.controller.raft.messages import Relay
+from kerolox.replication.controller.state import NO_TIP, ClusterState, Entry, HardState, StoredEntry, Tip
+from kerolox.replication.peer.codec import decode
 from kerolox.replication.tasks import wait_until
 from kerolox.store.host import Host
 
 log = logging.getLogger("kerolox.controller")
 
-VALUE, SEAT = "value", "leader"
+VALUE, LEADER = "value", "leader"
 POLL_S = 0.5
 REFUSED_RETRY_S = 3.0  # Each login costs etcd a slow hash.
 LEASE_S = 3  # It matters only when too few nodes are left to agree that the leader is gone.
@@ -58,7 +57,7 @@ class EtcdRegister:
         name: str,
         directory_id: str,
         access: EtcdAccess,
-        keeper: Keeper,
+        local: LocalCopy,
         mesh: Mesh,
         host: Host,
         view: Callable[[], View],
@@ -69,18 +68,18 @@ class EtcdRegister:
         self._name = name
         self._directory_id = directory_id
         self._access = access
-        self._keeper = keeper
+        self._local = local
         self._mesh = mesh
         self._host = host
         self._view = view
-        self._signature = f"{name} {host.random_id()}".encode()  # What the seat holds when it is ours.
+        self._signature = f"{name} {host.random_id()}".encode()  # The leader's key, if ours.
         self._held = self._saved = HardState()
-        self._beacon = Beacon(NO_TIP, None, able=False, term=0, content=False)
+        self._status = EtcdStatus(NO_TIP, None, able=False, term=0, content=False)
         self._retired = False
         self._may_decide = False
         self._failure: KeroloxError | None = None
         # What etcd said last.
-        self._keys = {VALUE: MISSING, SEAT: MISSING}
+        self._keys = {VALUE: MISSING, LEADER: MISSING}
         self._found: Tip | None = None  # None while `_trouble` says why.
         self._trouble: str | None = "waiting for etcd to answer"
         self._rolled_back = self._ever_ours = self._warned = False
@@ -95,7 +94,7 @@ class EtcdRegister:
 
     @property
     def standing(self) -> Standing:
-        return self._keeper.standing(self._held, self.leader)._replace(beacon=self._beacon)
+        return replace(self._local.standing(self._held, self.leader), etcd=self._status)
 
     @property
     def stored(self) -> ClusterState | None:
@@ -104,11 +103,11 @@ class EtcdRegister:
     @property
     def writable(self) -> bool:
         is_newest = self._saved is self._held and self._found == self._held.tip
-        is_seated = self._keys[SEAT].value == self._signature
-        return self._may_decide and is_seated and is_newest and self._writing is None
+        holds_key = self._keys[LEADER].value == self._signature
+        return self._may_decide and holds_key and is_newest and self._writing is None
 
     async def load(self) -> None:
-        self._held = self._saved = await self._keeper.load(votes_with_others=False)
+        self._held = self._saved = await self._local.load(votes_with_others=False)
 
     async def run(self) -> None:
         try:
@@ -128,17 +127,17 @@ class EtcdRegister:
 
     def observe(self, view: View) -> None:
         view = etcd_rules.without_removed(view, self.stored)
-        beacons = self._take_stock(view)
-        self._relay(beacons)
-        holder = self._keys[SEAT].value.decode(errors="replace").partition(" ")[0]
-        seat = Seat(holder, self._heard_term == self._keys[SEAT].revision) if holder else None
-        wait_ticks = etcd_rules.ticks_before_claim(self._name, seat, beacons, view)
+        statuses = self._take_stock(view)
+        self._relay(statuses)
+        holder = self._keys[LEADER].value.decode(errors="replace").partition(" ")[0]
+        key = LeaderKey(holder, self._heard_term == self._keys[LEADER].revision) if holder else None
+        wait_ticks = etcd_rules.ticks_before_claim(self._name, key, statuses, view)
         if wait_ticks is None:
             self._claim_ticks = 0
         elif self._claim_ticks >= wait_ticks and not self._claiming:
             self._claiming = True
             self._ask_now.set()
-        if self._rolled_back and not etcd_rules.obstacle_to_restoring(self._name, beacons, view):
+        if self._rolled_back and not etcd_rules.obstacle_to_restoring(self._name, statuses, view):
             self._restore()
 
     def write(self, decision: Decision) -> None:
@@ -160,7 +159,7 @@ class EtcdRegister:
         self._put(Tip(term + 1, number + 1), decision)
 
     def give_way(self, cluster_id: str) -> None:
-        self._keeper.given_way_to = cluster_id
+        self._local.given_way_to = cluster_id
         self._held, self.committed, self._writing = HardState(), None, None
         self._keys, self._found, self._rolled_back = {**self._keys, VALUE: MISSING}, None, False
         self._save_now.set()
@@ -170,7 +169,7 @@ class EtcdRegister:
     def maintain(self, view: View) -> None:
         is_blank = self.stored is None and self._found == NO_TIP and self._writing is None
         is_founder = membership.founder(view) == self._name
-        if is_blank and is_founder and not self._keeper.obstacle_to_founding(view):
+        if is_blank and is_founder and not self._local.obstacle_to_founding(view):
             self._put(Tip(1, 1), membership.found(view, self._host.random_id()))
 
     def waiting_for(self, view: View) -> str | None:
@@ -180,15 +179,15 @@ class EtcdRegister:
             founder = membership.founder(view)
             if self._found != NO_TIP:
                 return "saving the cluster's value"
-            return self._keeper.obstacle_to_founding(view) or f"waiting for {founder} to form the cluster"
+            return self._local.obstacle_to_founding(view) or f"waiting for {founder} to form the cluster"
         if self._rolled_back:
             view = etcd_rules.without_removed(view, self.stored)
-            obstacle = etcd_rules.obstacle_to_restoring(self._name, self._beacons(view), view)
+            obstacle = etcd_rules.obstacle_to_restoring(self._name, self._statuses(view), view)
             return f"{self._loss()}: {obstacle or 'putting the newest back'}"
         return None if self.leader else "the controller's leader is out of reach, or being elected"
 
     async def step_down(self) -> None:
-        able = [name for name, beacon in self._beacons(self._view()).items() if beacon.able]
+        able = [name for name, status in self._statuses(self._view()).items() if status.able]
         hands_over = self.leader == self._name and able != [self._name]
         if hands_over:
             await wait_until(lambda: self.writable or self.leader != self._name, HAND_OVER_S)
@@ -199,52 +198,52 @@ class EtcdRegister:
 
     # The peers.
 
-    def _beacons(self, view: View) -> dict[str, Beacon]:
-        return etcd_rules.beacons_in(view) | {self._name: self._beacon}
+    def _statuses(self, view: View) -> dict[str, EtcdStatus]:
+        return etcd_rules.statuses_in(view) | {self._name: self._status}
 
-    def _take_stock(self, view: View) -> Beacons:
+    def _take_stock(self, view: View) -> Statuses:
         able = (
             self._found not in (None, NO_TIP)
             and not (self._rolled_back or self._retired)
             and self._untouched_ticks < TOUCH_TICKS
             and self._saving_ticks <= timing.STALL_TICKS
         )
-        seat = self._keys[SEAT]
-        term = seat.revision if able and seat.value == self._signature else 0
-        self._beacon = Beacon(self._held.tip, self._found, able, term, content=False)
-        beacons = self._beacons(view)
-        self.leader = leader = etcd_rules.leader_among(beacons)
-        hears_half = etcd_rules.is_half(len(beacons), view)
+        key = self._keys[LEADER]
+        term = key.revision if able and key.value == self._signature else 0
+        self._status = EtcdStatus(self._held.tip, self._found, able, term, content=False)
+        statuses = self._statuses(view)
+        self.leader = leader = etcd_rules.leader_among(statuses)
+        hears_half = etcd_rules.is_half(len(statuses), view)
         if leader is not None:
-            if self._heard_term != beacons[leader].term != seat.revision:
-                self._ask_now.set()  # To take the seat at once when it fails, we must know the seat as it is.
-            self._heard_term = beacons[leader].term
-            content = hears_half if leader == self._name else beacons[leader].content
-            beacons[self._name] = self._beacon = self._beacon._replace(content=content)
+            if self._heard_term != statuses[leader].term != key.revision:
+                self._ask_now.set()  # To take over at once when it fails, we must know its key as it is.
+            self._heard_term = statuses[leader].term
+            content = hears_half if leader == self._name else statuses[leader].content
+            statuses[self._name] = self._status = replace(self._status, content=content)
         if hears_half:
             self._minority_ticks = 0
         self._may_decide = (
             leader == self._name
             and (hears_half or self._minority_ticks >= etcd_rules.MINORITY_TICKS)
-            and all(beacon.held <= self._held.tip for beacon in beacons.values())
+            and all(status.held <= self._held.tip for status in statuses.values())
         )
-        return beacons
+        return statuses
 
-    def _relay(self, beacons: Beacons) -> None:
+    def _relay(self, statuses: Statuses) -> None:
         """The leader tells everyone. The others tell the leader, and whoever has none."""
         entry = self._held.entry
         if entry is None or entry.state.voters:  # The latter is Raft's, which may never have committed it.
             return
-        for name, beacon in beacons.items():
-            is_our_job = self.leader in (self._name, name) or not beacon.content
-            if is_our_job and max(beacon.held, self._relayed.get(name, NO_TIP)) < entry.tip:
+        for name, status in statuses.items():
+            is_our_job = self.leader in (self._name, name) or not status.content
+            if is_our_job and max(status.held, self._relayed.get(name, NO_TIP)) < entry.tip:
                 self._relayed[name] = entry.tip
                 self._mesh.send(name, messages.encode(Relay(entry.tip.term, entry)))
 
     def _on_message(self, name: str, standing: Standing, payload: bytes) -> None:
         message = messages.decode(payload)
         ours, theirs = self.standing.cluster_id, standing.cluster_id
-        if standing.beacon is None or theirs is None or not isinstance(message, Relay):
+        if standing.etcd is None or theirs is None or not isinstance(message, Relay):
             return
         if message.entry.state.cluster_id != theirs:
             raise ProtocolError("it sent the value of a cluster that it does not belong to")
@@ -259,7 +258,7 @@ class EtcdRegister:
 
     def _hold(self, entry: Entry) -> None:
         if entry.tip > self._held.tip or lineage.supersedes(entry.state.cluster_id, self.standing.cluster_id):
-            self._failure = self._failure or self._keeper.mismatch(entry.state)
+            self._failure = self._failure or self._local.mismatch(entry.state)
             if self._failure is None:
                 self._held = HardState(entry.tip.term, None, entry)
             self._save_now.set()
@@ -275,12 +274,12 @@ class EtcdRegister:
                 if self._failure:
                     raise self._failure
                 while self._saved is not (held := self._held):
-                    if await self._keeper.save(worker, held):
+                    if await self._local.save(worker, held):
                         self._saved, self._saving_ticks = held, 0
                 entry = self._saved.entry
                 if entry and not entry.state.voters and entry.state is not self.committed:
                     self.committed = entry.state
-                    self._keeper.log_commit(entry.state)
+                    self._local.log_commit(entry.state)
                     self.on_change()
         finally:
             worker.close()
@@ -290,7 +289,7 @@ class EtcdRegister:
     def _put(self, tip: Tip, decision: Decision) -> None:
         """Nobody votes here. So a node that is later started on Raft cannot lead beside etcd's leader."""
         self._writing = Entry(tip, replace(decision.state, voters={}))
-        self._keeper.decision = decision._replace(state=self._writing.state)
+        self._local.decision = decision._replace(state=self._writing.state)
         self._ask_now.set()
 
     def _restore(self) -> None:
@@ -323,13 +322,13 @@ class EtcdRegister:
     async def _ask(self, gateway: Gateway, writing: Entry | None, claiming: bool) -> dict[str, Item]:
         keys = self._keys
         if writing:
-            begins_afresh = writing.tip.term > self._held.tip.term  # No seat is held then.
-            value = orjson.dumps(writing.to_json())
-            return await gateway.swap(keys, VALUE, value, fence=None if begins_afresh else SEAT)
+            begins_afresh = writing.tip.term > self._held.tip.term  # Nobody leads then.
+            value = json.encode(StoredEntry.of(writing))
+            return await gateway.swap(keys, VALUE, value, fence=None if begins_afresh else LEADER)
         if claiming:
-            return await gateway.swap(keys, SEAT, self._signature, lease=await gateway.grant_lease(LEASE_S))
-        if self._beacon.term:
-            await gateway.renew_lease(keys[SEAT].lease)
+            return await gateway.swap(keys, LEADER, self._signature, lease=await gateway.grant_lease(LEASE_S))
+        if self._status.term:
+            await gateway.renew_lease(keys[LEADER].lease)
         return await gateway.read(keys)
 
     def _learn(self, keys: dict[str, Item], held_when_asked: HardState) -> None:
@@ -356,7 +355,7 @@ class EtcdRegister:
         key, ours = f"etcd's key {self._access.prefix}{VALUE}", self.standing.cluster_id
         remedy = "give each cluster its own prefix under [controller], or delete the key if nothing uses it"
         try:
-            entry = Entry.from_json(Fields.parse(item.value).rest)
+            entry = decode(item.value, StoredEntry).load()
         except ProtocolError as error:
             raise EtcdError(f"{key} is not a controller's value ({error}); {remedy}") from None
         if etcd_rules.is_ours(entry.state, ours, self._directory_id):

@@ -18,26 +18,18 @@ from typing import NamedTuple
 
 from kerolox.replication.controller import timing
 from kerolox.replication.controller.raft.messages import (
-    NO_TIP,
     Append,
     AppendReply,
-    Entry,
-    HardState,
     Message,
     PreVote,
     PreVoteReply,
     Relay,
     Resign,
-    Tip,
     Vote,
     VoteReply,
 )
-from kerolox.replication.controller.state import ClusterState
-
-
-class Voter(NamedTuple):
-    name: str
-    id: str
+from kerolox.replication.controller.state import NO_TIP, ClusterState, Entry, HardState, Tip
+from kerolox.replication.controller.voters import Voter
 
 
 class Effects(NamedTuple):

@@ -1,58 +1,21 @@
-"""What Raft nodes keep and say to each other, and its encoding. No I/O.
+"""What Raft nodes say to each other, and its encoding. No I/O.
 
 Invariant: `decode` returns a well-typed message or raises ProtocolError. Only a message that
 carries an entry holds JSON, so a heartbeat costs a few fixed-width fields.
 """
 
 import struct
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
+from msgspec import Struct
 
 from kerolox.protocol.errors import ProtocolError
-from kerolox.replication.controller.state import ClusterState
-from kerolox.replication.peer.fields import MAX_NUMBER, Fields
+from kerolox.replication.controller.state import NO_TIP, Entry, Tip, dump_state, load_state
+from kerolox.replication.peer import codec
 
 
-class Tip(NamedTuple):
-    """An entry's place. Raft's "more up to date" is this tuple's order."""
-
-    term: int
-    number: int
-
-
-NO_TIP = Tip(0, 0)
-
-
-class Entry(NamedTuple):
-    tip: Tip
-    state: ClusterState
-
-    def to_json(self) -> dict[str, Any]:
-        return {"term": self.tip.term, "number": self.tip.number, "state": self.state.to_json()}
-
-    @classmethod
-    def from_json(cls, value: Any) -> "Entry":
-        fields = Fields(value)
-        tip = Tip(fields.take("term", int), fields.take("number", int))
-        return cls(tip, ClusterState.from_json(fields.take("state", dict)))
-
-
-class HardState(NamedTuple):
-    """All that a voter must remember across a crash."""
-
-    term: int = 0
-    voted_for: str | None = None  # A voter id.
-    entry: Entry | None = None
-
-    @property
-    def tip(self) -> Tip:
-        return self.entry.tip if self.entry else NO_TIP
-
-
-@dataclass(frozen=True, slots=True)
-class PreVote:
+class PreVote(Struct, frozen=True):
     """Would you vote for me in the term after this one? It binds nobody, and moves no term."""
 
     term: int
@@ -60,27 +23,23 @@ class PreVote:
     committed: Tip
 
 
-@dataclass(frozen=True, slots=True)
-class PreVoteReply:
+class PreVoteReply(Struct, frozen=True):
     term: int
     asked_term: int
     granted: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Vote:
+class Vote(Struct, frozen=True):
     term: int
     tip: Tip
 
 
-@dataclass(frozen=True, slots=True)
-class VoteReply:
+class VoteReply(Struct, frozen=True):
     term: int
     granted: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Append:
+class Append(Struct, frozen=True):
     """The leader's heartbeat. It carries the entry only for a follower that lacks it."""
 
     term: int
@@ -89,22 +48,19 @@ class Append:
     entry: Entry | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class AppendReply:
+class AppendReply(Struct, frozen=True):
     term: int
     held: Tip
     saved: Tip
 
 
-@dataclass(frozen=True, slots=True)
-class Resign:
+class Resign(Struct, frozen=True):
     """The leader has given up, so nobody need wait out its silence."""
 
     term: int
 
 
-@dataclass(frozen=True, slots=True)
-class Relay:
+class Relay(Struct, frozen=True):
     """A committed entry, for a node that can reach the sender but not the leader."""
 
     term: int
@@ -141,7 +97,7 @@ def decode(payload: bytes) -> Message:
     if len(payload) < _HEAD.size:
         raise ProtocolError(f"a Raft message has at least {_HEAD.size} bytes, not {len(payload)}")
     kind, flag, term, *numbers = _HEAD.unpack_from(payload)
-    if max(term, *numbers) > MAX_NUMBER:
+    if max(term, *numbers) > codec.MAX_NUMBER:
         raise ProtocolError("a Raft message holds a number that is out of range")
     first, second = Tip(*numbers[:2]), Tip(*numbers[2:])
     if kind != 4 and first.term > term:
@@ -168,13 +124,13 @@ def decode(payload: bytes) -> Message:
 
 
 def _encode_entry(entry: Entry | None) -> bytes:
-    return orjson.dumps(entry.state.to_json()) if entry else b""
+    return orjson.dumps(dump_state(entry.state)) if entry else b""
 
 
 def _decode_entry(tip: Tip, body: bytes) -> Entry:
-    entry = Entry(tip, ClusterState.from_json(Fields.parse(body).rest))
+    value = codec.decode(body, dict[str, Any])
     try:
-        orjson.dumps({"entry": entry.to_json()})
-    except orjson.JSONEncodeError as error:  # The parser allows deeper nesting than the writer.
+        orjson.dumps({"entry": {"state": value}})
+    except orjson.JSONEncodeError as error:  # The vote file allows less than the parser does.
         raise ProtocolError(f"a Raft entry could not be saved: {error}") from None
-    return entry
+    return Entry(tip, load_state(value))

@@ -6,19 +6,20 @@ A forced recovery starts a new Raft under a new cluster id, and no message passe
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 
 from kerolox.protocol.errors import KeroloxError, ProtocolError
 from kerolox.replication import lineage
 from kerolox.replication.controller import membership
 from kerolox.replication.controller.decide import Decision, View
 from kerolox.replication.controller.gossip import Standing
-from kerolox.replication.controller.local_copy import Keeper
+from kerolox.replication.controller.local_copy import LocalCopy
 from kerolox.replication.controller.mesh import Mesh
 from kerolox.replication.controller.raft import messages
-from kerolox.replication.controller.raft.core import Effects, Raft, Voter
-from kerolox.replication.controller.raft.messages import Append, Entry, HardState, Relay, Tip
-from kerolox.replication.controller.state import ClusterState
+from kerolox.replication.controller.raft.core import Effects, Raft
+from kerolox.replication.controller.raft.messages import Append, Relay
+from kerolox.replication.controller.state import ClusterState, Entry, HardState, Tip
+from kerolox.replication.controller.voters import Voter
+from kerolox.replication.tasks import wait_until
 from kerolox.store.host import Host, Worker
 
 HAND_OVER_S = 0.25  # For each half: finishing the last write, and seeing a successor.
@@ -27,14 +28,14 @@ HAND_OVER_S = 0.25  # For each half: finishing the last write, and seeing a succ
 class RaftRegister:
     _raft: Raft
 
-    def __init__(self, name: str, keeper: Keeper, mesh: Mesh, host: Host, view: Callable[[], View]) -> None:
+    def __init__(self, name: str, local: LocalCopy, mesh: Mesh, host: Host, view: Callable[[], View]) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self._name = name
-        self._keeper = keeper
+        self._local = local
         self._mesh = mesh
         self._host = host
         self._view = view
-        self._raft = Raft(Voter(name, keeper.voter_id), self._peers, HardState())
+        self._raft = Raft(Voter(name, local.voter_id), self._peers, HardState())
         self._wake = asyncio.Event()
         self._failure: KeroloxError | None = None
         self._recovery: Decision | None = None  # Until it is saved.
@@ -47,7 +48,7 @@ class RaftRegister:
 
     @property
     def standing(self) -> Standing:
-        return self._keeper.standing(self._raft.hard, self.leader)
+        return self._local.standing(self._raft.hard, self.leader)
 
     @property
     def stored(self) -> ClusterState | None:
@@ -66,8 +67,8 @@ class RaftRegister:
         return self._raft.writable
 
     async def load(self) -> None:
-        hard = await self._keeper.load(votes_with_others=bool(self._peers))
-        self._raft = Raft(Voter(self._name, self._keeper.voter_id), self._peers, hard)
+        hard = await self._local.load(votes_with_others=bool(self._peers))
+        self._raft = Raft(Voter(self._name, self._local.voter_id), self._peers, hard)
 
     async def run(self) -> None:
         worker = self._host.new_worker("controller")
@@ -82,7 +83,7 @@ class RaftRegister:
                     await self._wake.wait()
                 else:
                     raft, hard = self._raft, self._raft.hard
-                    if await self._keeper.save(worker, hard) and raft is self._raft:
+                    if await self._local.save(worker, hard) and raft is self._raft:
                         self._perform(raft.on_saved(hard))
             raise self._failure
         finally:
@@ -95,7 +96,7 @@ class RaftRegister:
         if stored and raft.leader is None and len(raft.voters) == 2 and not raft.retired:
             decision = membership.outlive_partner(stored, self._view(), self._name)
             if decision.reasons:
-                self._keeper.decision = decision
+                self._local.decision = decision
                 self._perform(raft.go_on_alone(decision.state))
         self._perform(raft.tick())
 
@@ -103,7 +104,7 @@ class RaftRegister:
         """Raft goes by its own messages."""
 
     def write(self, decision: Decision) -> None:
-        self._keeper.decision = decision
+        self._local.decision = decision
         self._perform(self._raft.write(decision.state))
 
     def on_nodes(self) -> None:
@@ -119,13 +120,13 @@ class RaftRegister:
     async def _start_recovered(self, worker: Worker, recovery: Decision) -> None:
         """The others drop their values when they hear the new id, so first ours must be safe."""
         hard = HardState(entry=Entry(Tip(0, 1), recovery.state))
-        if await self._keeper.save(worker, hard):
-            self._keeper.decision, self._recovery = recovery, None
+        if await self._local.save(worker, hard):
+            self._local.decision, self._recovery = recovery, None
             self._start_afresh(hard)
             self._perform(self._raft.start())
 
     def give_way(self, cluster_id: str) -> None:
-        self._keeper.given_way_to = cluster_id
+        self._local.given_way_to = cluster_id
         self._start_afresh(HardState())
         self._raft.hard = HardState()  # The same, but not yet saved.
         self._wake.set()
@@ -141,9 +142,9 @@ class RaftRegister:
         if (
             stored is None
             and membership.founder(view) == self._name
-            and not self._keeper.obstacle_to_founding(view)
+            and not self._local.obstacle_to_founding(view)
         ):
-            self._keeper.decision = decision = membership.found(view, self._host.random_id())
+            self._local.decision = decision = membership.found(view, self._host.random_id())
             self._perform(self._raft.found(decision.state))
         elif stored is not None and self.writable:
             decision = membership.change_voters(stored, view, self._raft.is_current)
@@ -156,7 +157,7 @@ class RaftRegister:
             return "the cluster was recovered by force, and its voters have yet to admit this node"
         if stored is None:
             return (
-                self._keeper.obstacle_to_founding(view)
+                self._local.obstacle_to_founding(view)
                 or f"waiting for {membership.founder(view)} to form the cluster"
             )
         if self.leader is None:
@@ -166,16 +167,9 @@ class RaftRegister:
     async def step_down(self) -> None:
         self._raft.retired = True
         if self._raft.leading and self._raft.voters.keys() != {self._name}:
-            await self._briefly_until(lambda: self.writable or not self._raft.leading)
+            await wait_until(lambda: self.writable or not self._raft.leading, HAND_OVER_S)
             self._perform(self._raft.resign())
-            await self._briefly_until(lambda: self.leader is not None and self.committed is self.stored)
-
-    @staticmethod
-    async def _briefly_until(condition: Callable[[], bool]) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(HAND_OVER_S):
-                while not condition():
-                    await asyncio.sleep(HAND_OVER_S / 50)
+            await wait_until(lambda: self.leader is not None and self.committed is self.stored, HAND_OVER_S)
 
     def _on_message(self, name: str, standing: Standing, payload: bytes) -> None:
         message = messages.decode(payload)
@@ -187,7 +181,7 @@ class RaftRegister:
         if isinstance(message, Append | Relay) and message.entry:
             if message.entry.state.cluster_id != theirs:
                 raise ProtocolError("it sent the value of a cluster that it does not belong to")
-            if failure := self._keeper.mismatch(message.entry.state):
+            if failure := self._local.mismatch(message.entry.state):
                 self._failure = failure
                 self._wake.set()
                 return
@@ -211,5 +205,5 @@ class RaftRegister:
         shown = (raft.leader, raft.hard.tip, raft.committed and raft.committed.tip)
         if shown != self._shown:
             self._shown = shown
-            self._keeper.log_commit(self.committed)
+            self._local.log_commit(self.committed)
             self.on_change()

@@ -8,7 +8,8 @@ import errno
 import shutil
 import threading
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from kerolox.protocol.address import Address
 from kerolox.replication.controller import Controller, Report

@@ -4,16 +4,25 @@ import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import to_builtins
 
 from kerolox.protocol.errors import ProtocolError
 from kerolox.replication.controller import gossip
-from kerolox.replication.controller.etcd.gossip import Beacon
-from kerolox.replication.controller.gossip import Gossip, Standing
+from kerolox.replication.controller.gossip import EtcdStatus, Gossip, Standing
 from kerolox.replication.controller.raft import messages
-from kerolox.replication.controller.raft.messages import Entry, Tip
-from kerolox.replication.controller.state import ClusterState, Election, GroupState, Proposal, Report
+from kerolox.replication.controller.state import (
+    ClusterState,
+    Election,
+    Entry,
+    GroupState,
+    Proposal,
+    Report,
+    Tip,
+    dump_state,
+    load_state,
+)
 from kerolox.replication.peer import handshake
-from kerolox.replication.peer.fields import MAX_NUMBER
+from kerolox.replication.peer.codec import MAX_NUMBER
 from kerolox.replication.peer.handshake import Hello
 
 numbers = st.integers(0, MAX_NUMBER)
@@ -67,12 +76,12 @@ reports = st.builds(
     status=later_fields,
 )
 places = st.builds(Tip, numbers, numbers)
-beacons = st.builds(Beacon, places, st.none() | places, flags, numbers, flags)
+etcd_statuses = st.builds(EtcdStatus, places, st.none() | places, flags, numbers, flags)
 gossips = st.builds(
     Gossip,
     reports,
     st.builds(
-        Standing, texts, st.none() | texts, flags, numbers, tuples(numbers), flags, st.none() | beacons
+        Standing, texts, st.none() | texts, flags, numbers, tuples(numbers), flags, st.none() | etcd_statuses
     ),
 )
 hellos = st.builds(
@@ -138,14 +147,12 @@ def test_a_hello_survives_the_wire(hello, secret):
 
 
 def test_unknown_fields_are_preserved_at_every_level():
-    group = GroupState("g", "a", "i", 1, {}, 1, 1, ()).to_json() | {"weight": [1]}
-    election = Election("g", 1, "a", "why", 0).to_json() | {"forced": True}
-    value = ClusterState("X", 1, 1, {}, {}, ()).to_json() | {
-        "groups": {"g": group},
-        "elections": [election],
-        "z": {},
-    }
-    assert ClusterState.from_json(value).to_json() == value
+    group = GroupState("g", "a", "i", 1, {}, 1, 1, ())
+    known = ClusterState("X", 1, 1, {}, {"g": group}, (Election("g", 1, "a", "why", 0),))
+    value = dump_state(known) | {"z": {}}
+    value["groups"]["g"]["weight"] = [1]
+    value["elections"][0]["forced"] = True
+    assert dump_state(load_state(value)) == value
 
 
 @given(st.binary(max_size=80))
@@ -170,11 +177,11 @@ def test_a_damaged_raft_message_is_refused_or_well_formed(message, data):
 @given(states, gossips, hellos, st.data())
 def test_json_of_the_wrong_shape_raises_only_protocol_errors(state, said, hello, data):
     with suppress(ProtocolError):
-        ClusterState.from_json(spoil(data, state.to_json()))
+        load_state(spoil(data, orjson.loads(orjson.dumps(dump_state(state)))))
     with suppress(ProtocolError):
         Gossip.decode(orjson.dumps(spoil(data, orjson.loads(said.encode()))))
     with suppress(ProtocolError):
-        handshake.decode_hello(signed(orjson.dumps(spoil(data, vars(hello)))), "secret", b"context")
+        handshake.decode_hello(signed(orjson.dumps(spoil(data, to_builtins(hello)))), "secret", b"context")
 
 
 def test_an_entry_too_deep_to_save_is_refused_on_arrival():

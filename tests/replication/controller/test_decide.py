@@ -1,13 +1,14 @@
-from dataclasses import replace
+import dataclasses
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from kerolox.replication.controller import membership, timing
 from kerolox.replication.controller.decide import MAX_ELECTIONS, View, decide
 from kerolox.replication.controller.gossip import Gossip, Sighting, Standing
-from kerolox.replication.controller.state import ClusterState, GroupState, Proposal, Report
+from kerolox.replication.controller.state import ClusterState, GroupState, Proposal, Report, dump_state
 
 CLOSED = Sighting(closed=True)
 
@@ -28,7 +29,7 @@ def seen(name, *, standing=None, sighting=None, **report):
         min_in_sync=2,
     )
     gossip = Gossip(
-        replace(plain, **report), Standing(f"vote-{name}", "X", True, 1024)._replace(**standing or {})
+        replace(plain, **report), replace(Standing(f"vote-{name}", "X", True, 1024), **standing or {})
     )
     return Sighting(gossip, **sighting or {})
 
@@ -132,7 +133,7 @@ def test_an_election_waits_briefly_only_when_every_candidate_has_just_restarted_
     assert decision.state is state
     assert decision.waiting_for.startswith("waiting briefly for a and c")
     assert group_after(state, a=CLOSED, b=crashed).master == "b"
-    waited = replace(crashed, known_ticks=timing.UNCLEAN_WAIT_TICKS)
+    waited = dataclasses.replace(crashed, known_ticks=timing.UNCLEAN_WAIT_TICKS)
     assert group_after(state, a=CLOSED, b=waited, c=CLOSED).master == "b"
 
 
@@ -169,7 +170,7 @@ def test_one_groups_outage_does_not_hold_up_anothers_election():
 def test_a_decision_keeps_unknown_fields():
     state = cluster()
     state = replace(state, unknown={"x": 1}, groups={"g": replace(state.groups["g"], unknown={"y": 2})})
-    after = decide(state, view(a=CLOSED)).state.to_json()
+    after = dump_state(decide(state, view(a=CLOSED)).state)
     assert (after["x"], after["groups"]["g"]["y"], after["groups"]["g"]["master"]) == (1, 2, "b")
 
 

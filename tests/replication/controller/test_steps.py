@@ -1,17 +1,16 @@
 """The rules of removal and of the forced steps, on the pure functions."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from kerolox.replication import lineage
 from kerolox.replication.controller import membership, steps
 from kerolox.replication.controller.decide import decide
 from kerolox.replication.controller.gossip import Sighting
-from kerolox.replication.controller.raft.core import Raft, Voter
-from kerolox.replication.controller.raft.messages import Entry, HardState, Tip
-from kerolox.replication.controller.state import LOST_EPOCHS, Proposal
+from kerolox.replication.controller.raft.core import Raft
+from kerolox.replication.controller.state import LOST_EPOCHS, Entry, HardState, Proposal, Tip
 from kerolox.replication.controller.steps import StepRefused
+from kerolox.replication.controller.voters import Voter
 from kerolox.replication.ha.epochs import Discard, Epoch, LogShape, plan_discard
 from tests.replication.controller.test_decide import CLOSED, cluster, empty, ids, seen, view
 

@@ -9,15 +9,37 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct, to_builtins
+
 from kerolox.protocol.errors import KeroloxError, ProtocolError
 from kerolox.replication import lineage
-from kerolox.replication.controller.raft.messages import Entry, HardState
-from kerolox.replication.controller.state import FORMAT_VERSION
-from kerolox.replication.peer.fields import Fields
+from kerolox.replication.controller.state import FIRST_LEVEL, HardState, StoredEntry
+from kerolox.replication.peer.codec import Number, convert
+from kerolox.store.directory import raise_format
 from kerolox.store.disk import Disk
 from kerolox.store.small_file import GarbledFile, SmallFile
 
 log = logging.getLogger("kerolox.controller")
+
+FORMAT_VERSION = 1
+
+
+class _Versioned(Struct):
+    format_version: int
+
+
+class _Vote(_Versioned):
+    name: str
+    voter_id: str
+    term: Number
+    voted_for: str | None
+    entry: StoredEntry | None
+
+
+class _Membership(Struct):
+    cluster_id: str
+    voters: list[str]
+    group: str | None
 
 
 class VoteFile:
@@ -30,7 +52,9 @@ class VoteFile:
         self.exists = False
         self._name = name
         self._group = group
-        self._remembered: object = None  # What the second file holds.
+        self._remembered: _Membership | None = None  # What the second file holds.
+        self._marked_level = FIRST_LEVEL
+        self._disk = disk
         self._directory_id = directory_id
         self._vote = SmallFile(disk, directory / "controller.vote")
         self._cluster = SmallFile(disk, directory / "controller.cluster")
@@ -39,13 +63,11 @@ class VoteFile:
     def read(self) -> HardState:
         try:
             group = None
-            if cluster := self._read(self._cluster):
-                self._remembered = dict(cluster.rest)
-                self.cluster_id = cluster.take("cluster_id", str)
-                self.known_voters = list(cluster.sequence("voters", str))
-                group = cluster.optional("group", str)
+            if (cluster := self._read(self._cluster)) is not None:
+                self._remembered = known = convert(cluster, _Membership)
+                self.cluster_id, self.known_voters, group = known.cluster_id, known.voters, known.group
             vote = self._read(self._vote)
-            hard = self._parse(vote) if vote else HardState()
+            hard = HardState() if vote is None else self._parse(vote)
         except ProtocolError as error:
             raise KeroloxError(
                 f"cannot understand the controller's files in {self.path.parent}: {error}; "
@@ -68,23 +90,20 @@ class VoteFile:
         """A `cluster_id` to which the node has given way is saved first, so that it never goes back."""
         if cluster_id and hard.entry is None:
             self._remember(cluster_id, self.known_voters)
-        self._vote.write(
-            {
-                "format_version": FORMAT_VERSION,
-                "name": self._name,
-                "voter_id": self.voter_id,
-                "term": hard.term,
-                "voted_for": hard.voted_for,
-                "entry": hard.entry.to_json() if hard.entry else None,
-            }
-        )
+        if hard.entry and hard.entry.state.feature_level > self._marked_level:
+            # An older release must refuse the directory before its recovery reads the log.
+            raise_format(self._disk, self.path.parent, hard.entry.state.feature_level)
+            self._marked_level = hard.entry.state.feature_level
+        entry = StoredEntry.of(hard.entry) if hard.entry else None
+        vote = _Vote(FORMAT_VERSION, self._name, self.voter_id, hard.term, hard.voted_for, entry)
+        self._vote.write(to_builtins(vote))
         self._remember_cluster(hard)
 
-    def _parse(self, fields: Fields) -> HardState:
-        if (version := fields.take("format_version", int)) > FORMAT_VERSION:
+    def _parse(self, value: object) -> HardState:
+        if (version := convert(value, _Versioned).format_version) > FORMAT_VERSION:
             raise ProtocolError(f"they have format {version}, and this release reads up to {FORMAT_VERSION}")
-        voter_id, name = fields.take("voter_id", str), fields.take("name", str)
-        entry = fields.optional("entry", dict)
+        vote = convert(value, _Vote)
+        voter_id, name, entry = vote.voter_id, vote.name, vote.entry
         if voter_id.rpartition(".")[0] != self._directory_id or (name != self._name and entry is None):
             return HardState()
         if name != self._name:
@@ -93,27 +112,22 @@ class VoteFile:
                 f"run it as {name!r}, or give {self._name!r} a directory of its own"
             )
         self.voter_id, self.exists = voter_id, True
-        return HardState(
-            fields.take("term", int),
-            fields.optional("voted_for", str),
-            Entry.from_json(entry) if entry else None,
-        )
+        return HardState(vote.term, vote.voted_for, entry.load() if entry else None)
 
     def _remember_cluster(self, hard: HardState) -> None:
         if hard.entry is not None:
             self._remember(hard.entry.state.cluster_id, sorted(hard.entry.state.voters))
 
     def _remember(self, cluster_id: str, voters: list[str]) -> None:
-        content = {"cluster_id": cluster_id, "voters": voters, "group": self._group}
+        content = _Membership(cluster_id, voters, self._group)
         if content != self._remembered:
-            self._cluster.write(content)
+            self._cluster.write(to_builtins(content))
             self.cluster_id, self.known_voters, self._remembered = cluster_id, voters, content
 
     @staticmethod
-    def _read(file: SmallFile) -> Fields | None:
+    def _read(file: SmallFile) -> Any:
         try:
-            value: Any = file.read()
+            return file.read()
         except GarbledFile as error:
             log.warning("%s.", error)
             return None
-        return None if value is None else Fields(value)

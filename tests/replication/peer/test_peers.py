@@ -2,11 +2,11 @@ import asyncio
 import socket
 import struct
 from contextlib import suppress
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from kerolox.protocol.address import Address
 from kerolox.protocol.errors import ProtocolError

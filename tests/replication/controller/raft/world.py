@@ -3,19 +3,19 @@
 A value holds the list of all the writes that led to it, so a lost write shows as a broken prefix.
 """
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from kerolox.replication.controller.raft import messages
-from kerolox.replication.controller.raft.core import Raft, Voter
+from kerolox.replication.controller.raft.core import Raft
 from kerolox.replication.controller.raft.messages import (
     NO_TIP,
     Append,
     AppendReply,
-    HardState,
     Vote,
     VoteReply,
 )
-from kerolox.replication.controller.state import ClusterState
+from kerolox.replication.controller.state import ClusterState, HardState
+from kerolox.replication.controller.voters import Voter
 
 
 class Violation(AssertionError):

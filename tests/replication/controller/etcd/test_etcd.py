@@ -16,6 +16,7 @@ from kerolox.replication.controller import Proposal
 from kerolox.replication.controller.etcd import register as etcd_register
 from kerolox.replication.controller.etcd.gateway import MISSING, EtcdError, open_gateway
 from kerolox.replication.controller.orders import RECOVER, Order
+from kerolox.replication.controller.state import load_state
 from kerolox.replication.controller.steps import StepRefused
 from tests.chaos.support import soak
 from tests.replication.controller.cluster import Relay, until
@@ -65,11 +66,11 @@ async def relay_to(access):
 
 async def test_a_write_passes_only_if_the_key_and_the_fence_are_as_known(access):
     async with open_gateway(access) as gateway:
-        seated = await gateway.swap(BLANK, "leader", b"a")
-        first = await gateway.swap(seated, "value", b"1", fence="leader")
+        leading = await gateway.swap(BLANK, "leader", b"a")
+        first = await gateway.swap(leading, "value", b"1", fence="leader")
         assert first["value"].value == b"1"
-        assert await gateway.swap(seated, "value", b"from an old value", fence="leader") == first
-        assert await gateway.swap(BLANK, "leader", b"from an old seat") == first
+        assert await gateway.swap(leading, "value", b"from an old value", fence="leader") == first
+        assert await gateway.swap(BLANK, "leader", b"from an old term") == first
         deposed = await gateway.swap(first, "leader", b"b")
         assert await gateway.swap(first, "value", b"from an old leader", fence="leader") == deposed
         assert await gateway.read(BLANK) == await gateway.read(first) == deposed
@@ -152,7 +153,7 @@ async def test_a_leader_that_is_lost_with_the_master_is_replaced_without_waiting
         for relay in cluster.links_of("a"):
             relay.stall()
     await cluster.agreed(lambda group: group.master == "b", among=names[1:])
-    if fault == "silent":  # It hears nobody, but learns from etcd, and leaves the seat alone.
+    if fault == "silent":  # It hears nobody, but learns from etcd, and leaves the leader's key alone.
         await until(lambda: cluster["a"].group_state.master == "b")
         await asyncio.sleep(1.5)
         assert (cluster["b"].controller.leader, cluster["b"].group_state.epoch) == ("b", 2)
@@ -222,7 +223,7 @@ async def test_a_lost_value_is_put_back_only_once_every_node_has_said_what_it_ho
     assert etcd.get(key) == (old if loss == "older" else None)
     await cluster.start("a")
     assert await cluster.agreed() == newest
-    assert orjson.loads(etcd.get(key))["state"] == cluster["a"].controller.state.to_json()
+    assert load_state(orjson.loads(etcd.get(key))["state"]) == cluster["a"].controller.state
 
 
 async def test_a_recovery_is_refused_unless_etcd_has_lost_the_value(etcd, cluster):

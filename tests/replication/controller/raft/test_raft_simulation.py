@@ -7,7 +7,7 @@ import pytest
 
 from kerolox.replication.controller.raft.core import Effects, Raft
 from kerolox.replication.controller.raft.messages import NO_TIP, Vote, VoteReply
-from tests.replication.controller.world import Violation, World, extends, require
+from tests.replication.controller.raft.world import Violation, World, extends, require
 
 STEPS = 2500
 TICKS_TO_RECOVER = 30

@@ -1,4 +1,4 @@
-from dataclasses import replace
+from msgspec.structs import replace
 
 from kerolox.replication.controller import GroupState
 from kerolox.replication.ha.in_sync import LAG_TICKS, MAX_BACK_OFF_TICKS, STALL_TICKS, InSyncTracker
