@@ -14,7 +14,7 @@ from msgspec import Struct, to_builtins
 from kerolox.protocol.errors import KeroloxError, ProtocolError
 from kerolox.replication import lineage
 from kerolox.replication.controller.state import FIRST_LEVEL, HardState, StoredEntry
-from kerolox.replication.peer.codec import Number, convert
+from kerolox.replication.peer.codec import Number, Versioned, convert
 from kerolox.store.directory import raise_format
 from kerolox.store.disk import Disk
 from kerolox.store.small_file import GarbledFile, SmallFile
@@ -24,11 +24,7 @@ log = logging.getLogger("kerolox.controller")
 FORMAT_VERSION = 1
 
 
-class _Versioned(Struct):
-    format_version: int
-
-
-class _Vote(_Versioned):
+class _Vote(Versioned):
     name: str
     voter_id: str
     term: Number
@@ -100,7 +96,7 @@ class VoteFile:
         self._remember_cluster(hard)
 
     def _parse(self, value: object) -> HardState:
-        if (version := convert(value, _Versioned).format_version) > FORMAT_VERSION:
+        if (version := convert(value, Versioned).format_version) > FORMAT_VERSION:
             raise ProtocolError(f"they have format {version}, and this release reads up to {FORMAT_VERSION}")
         vote = convert(value, _Vote)
         voter_id, name, entry = vote.voter_id, vote.name, vote.entry

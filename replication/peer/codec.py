@@ -15,6 +15,12 @@ MAX_NUMBER = 2**62  # Leaves room to count upwards from any accepted number, wit
 Number = Annotated[int, msgspec.Meta(ge=0, le=MAX_NUMBER)]
 
 
+class Versioned(msgspec.Struct):
+    """Read this first, since another format may have another shape."""
+
+    format_version: int
+
+
 def decode(payload: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(payload, type=kind)

@@ -16,16 +16,12 @@ from msgspec import Struct, json
 
 from kerolox.protocol.errors import ProtocolError
 from kerolox.replication import lineage
-from kerolox.replication.peer.codec import decode
+from kerolox.replication.peer.codec import Versioned, decode
 
 FORMAT_VERSION = 1  # Of the links themselves. What a cluster may write is for its feature level to say.
 CHALLENGE, HELLO, REFUSAL = 1, 2, 3
 NONCE_BYTES = 16
 _SIGNATURE_BYTES = 32
-
-
-class _Versioned(Struct):
-    format_version: int
 
 
 class Hello(Struct, frozen=True):
@@ -51,8 +47,7 @@ def decode_hello(payload: bytes, secret: str | None, context: bytes) -> Hello:
     signature, body = payload[:_SIGNATURE_BYTES], payload[_SIGNATURE_BYTES:]
     if not hmac.compare_digest(signature, _sign(secret, context, body)):
         raise ProtocolError("the secrets differ; give every node the same [cluster] secret")
-    # The version first, since another format may have another shape.
-    if (version := decode(body[NONCE_BYTES:], _Versioned).format_version) != FORMAT_VERSION:
+    if (version := decode(body[NONCE_BYTES:], Versioned).format_version) != FORMAT_VERSION:
         raise ProtocolError(
             f"the nodes speak peer formats {version} and {FORMAT_VERSION}; run the same release on both"
         )

@@ -11,7 +11,7 @@ import pytest
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.light_queues import MULTI_DISPATCH
-from tests.chaos.support import SMALL_SEGMENTS, until
+from tests.chaos.support import SMALL_SEGMENTS, need, soak, until
 from tests.node.wire import Wire, bodies
 from tests.operations.guide import under_load
 from tests.operations.test_upgrades import contents
@@ -20,8 +20,8 @@ LIGHT_QUEUE = "%LMQ%inbox"
 _numbers = count()
 
 
-def started(make_cluster, *environments):
-    cluster = make_cluster(len(environments), settings=SMALL_SEGMENTS, start=False)
+def started(make_cluster, *environments, controller="raft"):
+    cluster = make_cluster(len(environments), settings=SMALL_SEGMENTS, controller=controller, start=False)
     for node, environment in zip(cluster.nodes.values(), environments, strict=True):
         node.env = environment
     cluster.start()
@@ -34,9 +34,9 @@ def level(cluster, name):
     return cluster.status(name)["controller"].get("feature_level")
 
 
-def upgrade(cluster, name, environment=None):
+def upgrade(cluster, name):
     assert cluster.stop(name) == 0
-    cluster[name].env = environment or {}
+    cluster[name].env = {}
     cluster.start(name)
     cluster.wait_until_in_sync()
 
@@ -107,8 +107,13 @@ def use_every_node(cluster):
         assert "no election needs forcing" in refusal["cause"]
 
 
-def test_three_nodes_upgrade_one_at_a_time_under_load_and_lose_nothing(make_kerolox_cluster, release_1):
-    cluster = started(make_kerolox_cluster, *[release_1] * 3)
+@pytest.mark.parametrize("controller", ["raft", soak("etcd")])
+def test_three_nodes_upgrade_one_at_a_time_under_load_and_lose_nothing(
+    make_kerolox_cluster, release_1, controller
+):
+    if controller == "etcd":
+        need("etcd")
+    cluster = started(make_kerolox_cluster, *[release_1] * 3, controller=controller)
     last, (first, second) = cluster.master(), cluster.slaves()
     assert [level(cluster, name) for name in "abc"] == [None] * 3
     with under_load(cluster) as run:
