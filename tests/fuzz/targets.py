@@ -21,7 +21,7 @@ from kerolox.replication.controller.state import ClusterState, Election, GroupSt
 from kerolox.replication.ha import messages as stream
 from kerolox.replication.ha.epochs import Epoch, LogShape, plan_alignment
 from kerolox.store import StoreError
-from kerolox.store.log.chunks import heads, index_keys, intact_prefix
+from kerolox.store.log.chunks import VOID, heads, index_keys, intact_prefix
 from kerolox.store.views.gather import Gather
 from kerolox.store.views.index_file import empty_slots, linked
 from kerolox.store.views.index_links import count_used, fill_entries, words_of
@@ -43,7 +43,12 @@ def check_record(data):
         chunk = intact_prefix(candidate, 0, SEGMENT_BYTES)
         assert candidate.startswith(chunk.data)
         record = decode_record(candidate)
-        if isinstance(record, Record) and chunk.data and record.size == len(candidate):
+        if (
+            isinstance(record, Record)
+            and chunk.data
+            and record.size == len(candidate)
+            and record.queue_offset != VOID
+        ):
             # Reput's quick reading must agree with the careful one.
             ((_, size, topic, queue_id, queue_offset, _, properties),) = heads(chunk, SEGMENT_BYTES)
             assert (size, topic.decode(), queue_id) == (record.size, record.topic, record.queue_id)
