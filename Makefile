@@ -44,17 +44,19 @@ lint: .venv/ready build/typing/kerolox
 	$(BIN)/mypy -p kerolox -p benchmarks -p examples
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
-
-# Only what running needs. In a checkout that includes setuptools, for `make kernel`.
-.venv/runnable: pyproject.toml | $(BIN)/pip
+# Installing and `make kernel` share one Cython, or each would compile everything again after the other.
+.venv/buildable:
 	@echo "Installing into .venv and compiling the kernel, which takes a minute or two the first time."
-	$(INSTALL) --editable . 'setuptools>=69'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) 'cython>=3.1' 'setuptools>=70.1'
 	touch $@
 
-.venv/ready: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --quiet --editable '.[chaos,test,lint]'
+.venv/runnable: pyproject.toml | .venv/buildable
+	$(INSTALL) --no-build-isolation --editable .
+	touch $@
+
+.venv/ready: pyproject.toml | .venv/buildable
+	$(INSTALL) --quiet --no-build-isolation --editable '.[chaos,test,lint]'
 	touch .venv/runnable $@
 
 # kerolox.testing finds it here, or on PATH. Building it needs Go.
