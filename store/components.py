@@ -11,7 +11,6 @@ from kerolox.store.log.repair import Fetch, LogRepair
 from kerolox.store.log.segments import SCAN_BYTES, Segments
 from kerolox.store.log.space import Space
 from kerolox.store.settings import StoreSettings
-from kerolox.store.upkeep.reclaim import Reclaimer
 from kerolox.store.upkeep.scrub import Scrubber
 from kerolox.store.views.catalog import Views
 from kerolox.store.views.checkpoint import Checkpointer
@@ -61,8 +60,7 @@ class Components:
         self.reader = Reader(log, dispatcher, repair, rebuilder)
         self.lookup = Lookup(log, dispatcher, self.reader, repair, rebuilder)
         self.parked_reader = ParkedReader(log, dispatcher, repair, self.lookup)
-        self._reclaimer = Reclaimer(log, dispatcher, self.checkpointer, rebuilder)
-        self._scrubber = Scrubber(log, dispatcher, repair, rebuilder)
+        self._scrubber = Scrubber(log, dispatcher, repair, rebuilder, self.checkpointer)
 
     async def start(self, report: RecoveryReport, on_progress: Progress | None) -> None:
         """Dispatch what is confirmed, and check the rest. Damage is only noted: no replica is known yet."""
@@ -92,10 +90,7 @@ class Components:
             self.checkpointer.notice_progress()
         if not self.suspects:
             self.reput.resume()
-        scrub = self._scrubber.run(
-            self._settings.scrub_interval_ms, self._host.random, self._reclaimer.reclaim
-        )
-        self.tasks.start("scrubbing", scrub)
+        self.tasks.start("scrubbing", self._scrubber.run(self._settings.scrub_interval_ms, self._host.random))
 
     async def mend_suspects(self) -> None:
         while self.suspects:

@@ -16,7 +16,6 @@ import weakref
 from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
-from typing import Protocol
 
 from kerolox.store.aio import AioSync
 
@@ -51,15 +50,11 @@ def _last_error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-class Mapping(Protocol):
-    """A read-only view of part of a file, which shows later writes too."""
+class Mapping:
+    """A read-only view of part of a file, which shows later writes too. It lasts while it is used.
 
-    def resident(self, position: int, size: int) -> bytes | memoryview:
-        """As many of these bytes, from the first on, as can be read without waiting for the disk."""
-
-
-class _KernelMapping:
-    """Python's own `mmap` does not tell its address. This one ends with the last view of its bytes."""
+    It is not Python's own `mmap`, since that does not tell its address.
+    """
 
     def __init__(self, descriptor: int, position: int, size: int) -> None:
         self._lead_bytes = position % mmap.PAGESIZE
@@ -76,6 +71,7 @@ class _KernelMapping:
         self._flags_address = ctypes.addressof(ctypes.c_char.from_buffer(self._flags))
 
     def resident(self, position: int, size: int) -> bytes | memoryview:
+        """As many of these bytes, from the first on, as can be read without waiting for the disk."""
         start = position + self._lead_bytes
         end, first = min(start + size, len(self._bytes)), start - start % mmap.PAGESIZE
         if not 0 <= start < end:
@@ -132,7 +128,7 @@ class File:
 
     def map(self, position: int, size: int) -> Mapping:
         """It holds no descriptor, and outlives this file."""
-        return _KernelMapping(self._descriptor, position, size)
+        return Mapping(self._descriptor, position, size)
 
     def is_orphan(self) -> bool:
         """Whether it has no name and no other reader, such as a backup's link or copy. In doubt, no."""

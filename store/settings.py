@@ -20,3 +20,7 @@ class StoreSettings:
     checkpoint_interval_bytes: int = 64 * 2**20  # Bounds the log that start-up reads.
     retention_interval_ms: int = 10_000
     scrub_interval_ms: int = 10_000
+
+    @property
+    def derived_sizes(self) -> list[int]:
+        return [self.queue_file_entries, self.index_slots, self.index_entries]

@@ -4,6 +4,7 @@ Invariant: once `write` or `read` has returned, both copies hold the same value,
 So falling back to the second copy never revives an older value, such as a spent vote.
 """
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -26,29 +27,19 @@ class SmallFile:
         self.path = path
         self._copies = (path, path.with_name(path.name + ".copy"))
 
-    def read(self) -> Any:
-        """Return the value, or None if it was never written."""
+    def read(self, *, heal: bool = True) -> Any:
+        """The value, or None if it was never written. Without `heal`, the copies may go on differing."""
         contents = [self._read_copy(copy) for copy in self._copies]
         if contents == [None, None]:
             return None
         for content in filter(None, contents):
             if _is_sound(content):
-                if contents[0] != contents[1]:
+                if heal and contents[0] != contents[1]:
                     self._write_copies(content)
-                else:
+                elif heal:
                     self._disk.sync_directory(self.path.parent)  # A crash may have come just before this.
                 return orjson.loads(content.partition(b"\n")[0])
         raise GarbledFile(f"{self.path} and its copy are both damaged")
-
-    def peek(self) -> Any:
-        """As `read`, but it writes nothing, so the copies may go on differing."""
-        contents = [self._read_copy(copy) for copy in self._copies]
-        for content in filter(None, contents):
-            if _is_sound(content):
-                return orjson.loads(content.partition(b"\n")[0])
-        if contents != [None, None]:
-            raise GarbledFile(f"{self.path} and its copy are both damaged")
-        return None
 
     def damaged_copies(self) -> list[Path]:
         contents = {copy: self._read_copy(copy) for copy in self._copies}
@@ -66,22 +57,16 @@ class SmallFile:
     def _read_copy(self, path: Path) -> bytes | None:
         if not self._disk.exists(path):
             return None
-        file = self._disk.open(path)
-        try:
+        with closing(self._disk.open(path)) as file:
             return file.read(0, file.size())
-        finally:
-            file.close()
 
     def _write_copies(self, content: bytes) -> None:
         for copy in self._copies:
             draft = copy.with_name(copy.name + ".new")
-            file = self._disk.open(draft, create=True)
-            try:
+            with closing(self._disk.open(draft, create=True)) as file:
                 file.write(0, content)
                 file.resize(len(content))
                 file.sync()
-            finally:
-                file.close()
             self._disk.rename(draft, copy)
         self._disk.sync_directory(self.path.parent)
 

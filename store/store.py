@@ -7,7 +7,7 @@ Readers see only what is dispatched. Every method is called on the event loop.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from kerolox.store.errors import DamagedLog, Expired, StoreError
 from kerolox.store.health import Health
 from kerolox.store.host import Host
 from kerolox.store.log.chunks import Chunk
+from kerolox.store.log.commit_log import Log
 from kerolox.store.log.marks import Marks
 from kerolox.store.log.origin import Origin, write_origin
 from kerolox.store.log.parked_records import Outcome, Parked
@@ -29,10 +30,10 @@ from kerolox.store.log.writer import Writer
 from kerolox.store.parking import Parking
 from kerolox.store.settings import StoreSettings
 from kerolox.store.upkeep.retention import retain
-from kerolox.store.views.catalog import make_views, open_views
-from kerolox.store.views.parked import ParkedTable
+from kerolox.store.views.catalog import open_views
 from kerolox.store.views.parked_reader import ParkedReader
-from kerolox.store.views.reader import Pulled, Wanted
+from kerolox.store.views.parked_rows import ParkedTable
+from kerolox.store.views.reader import Pulled
 from kerolox.store.workers import Workers
 
 logger = logging.getLogger("kerolox.store")
@@ -211,14 +212,13 @@ class Store:
         """Durably cut the unconfirmed tail, and return the file that it is set aside in."""
         async with self._exclusive:
             self._check_follows()
-            name = f"{file_name(offset)}-{self._host.random_id()}"
-            saved = await self._components.log.truncate(offset, self.path / directory.DISCARDED_FOLDER / name)
+            saved = await self._components.log.truncate(offset, self._discard_path(offset))
             self._components.forget_suspects_from(offset)
             return saved
 
     async def set_aside(self, offset: int) -> Path:
         """Durably copy the records from this offset on to a file of their own."""
-        target = self.path / directory.DISCARDED_FOLDER / f"{file_name(offset)}-{self._host.random_id()}"
+        target = self._discard_path(offset)
         async with self._exclusive:
             end = self.log_end
             try:
@@ -234,34 +234,18 @@ class Store:
 
     async def rewind(self, offset: int) -> None:
         """Cut the log even below its confirm offset, and derive everything again from what is left."""
-        async with self._exclusive:
-            self._check_follows()
-            old = self._components
-            await old.stop()
-            try:
-                # In this order, a crash leaves either the whole log, or the rest as an unconfirmed tail.
-                await self._workers.log.run(checkpoint_file(self._host.disk, self.path).remove)
-                await old.log.marks.save(Marks(old.log.start, offset, min(offset, old.log.confirmed)))
-                await self._workers.log.run(lambda: self._segments.erase_from(offset))
-                await self._recover(RecoveryReport(), None)
-            except OSError as error:
-                raise self._health.fail("rewinding the log", error) from error
-        self.on_dispatched(list(old.dispatcher.queues.by_key))
+        async with self._reopening("rewinding the log") as log:
+            # In this order, a crash leaves either the whole log, or the rest as an unconfirmed tail.
+            await self._workers.log.run(checkpoint_file(self._host.disk, self.path).remove)
+            await log.marks.save(Marks(log.start, offset, min(offset, log.confirmed)))
+            await self._workers.log.run(lambda: self._segments.erase_from(offset))
 
     async def reset(self, log_start: int) -> None:
         """Drop everything but the directory's identity. The empty log starts at this segment boundary."""
         if log_start < 0 or log_start % self.settings.segment_size_bytes:
             raise StoreError(f"a log cannot start at {log_start:,}, which is not the start of a segment")
-        async with self._exclusive:
-            self._check_follows()
-            old = self._components
-            await old.stop()
-            try:
-                await old.log.marks.save(Marks(log_start, log_start, log_start, resetting=True))
-                await self._recover(RecoveryReport(), None)
-            except OSError as error:
-                raise self._health.fail("resetting the store", error) from error
-        self.on_dispatched(list(old.dispatcher.queues.by_key))
+        async with self._reopening("resetting the store") as log:
+            await log.marks.save(Marks(log_start, log_start, log_start, resetting=True))
 
     async def mend_known_damage(self) -> None:
         """Mend what `open` found. Until then, or until a cut removes the damage, reput stands still."""
@@ -306,9 +290,8 @@ class Store:
         stand_ins: bool = False,
     ) -> Pulled | None:
         """Pull without waiting, or return None if that takes `pull`."""
-        return self._components.reader.pull_hot(
-            topic, queue_id, queue_offset, Wanted(max_messages, max_bytes, tags, stand_ins)
-        )
+        wanted = (max_messages, max_bytes, tags, stand_ins)
+        return self._components.reader.pull_hot(topic, queue_id, queue_offset, wanted)
 
     async def pull(
         self,
@@ -321,9 +304,8 @@ class Store:
         stand_ins: bool = False,
     ) -> Pulled:
         """The first match goes out whatever its size. The scan is bounded, so there may be none."""
-        return await self._components.reader.pull(
-            topic, queue_id, queue_offset, Wanted(max_messages, max_bytes, tags, stand_ins)
-        )
+        wanted = (max_messages, max_bytes, tags, stand_ins)
+        return await self._components.reader.pull(topic, queue_id, queue_offset, wanted)
 
     async def offset_at_time(self, topic: str, queue_id: int, time_ms: int, upper: bool = False) -> int:
         """The first entry at or after the time, or max. With `upper`, the last at or before it, or min."""
@@ -371,6 +353,23 @@ class Store:
         if self._writer and not self._writer.closed:
             raise StoreError("the store has an open writer. Close it first.")
 
+    def _discard_path(self, offset: int) -> Path:
+        return self.path / directory.DISCARDED_FOLDER / f"{file_name(offset)}-{self._host.random_id()}"
+
+    @asynccontextmanager
+    async def _reopening(self, doing: str) -> AsyncIterator[Log]:
+        """Stop everything, let the caller change the files, and recover from them."""
+        async with self._exclusive:
+            self._check_follows()
+            old = self._components
+            await old.stop()
+            try:
+                yield old.log
+                await self._recover(RecoveryReport(), None)
+            except OSError as error:
+                raise self._health.fail(doing, error) from error
+        self.on_dispatched(list(old.dispatcher.queues.by_key))
+
     def _claim(self, new_id: str) -> None:
         self._lock_file = directory.lock(self._host.disk, self.path)
         self.directory_id = directory.identify(self._segments, new_id, self.recovery.notes)
@@ -379,9 +378,9 @@ class Store:
         segments, host, workers = self._segments, self._host, self._workers
         recovered = await workers.log.run(lambda: recover(segments, report))
         self.origin, marks = recovered.origin, recovered.marks
-        views = make_views(segments, self.settings, workers, self._health)
-        opening = (views, recovered.checkpoint, marks.log_start, self.settings, host.disk, self.path)
-        if fault := await workers.log.run(lambda: open_views(*opening)):
+        opening = partial(open_views, segments, recovered, self.settings, workers, self._health)
+        views, fault = await workers.log.run(opening)
+        if fault:
             recovered = recovered._replace(checkpoint=None)
             if marks.confirmed > marks.log_start:
                 report.notes.append(f"Rebuilt the queues and the index from the log, since {fault}.")

@@ -5,6 +5,7 @@ Our own records, and those of deleted topics, stay in the log as voids: every of
 """
 
 import re
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from kerolox.node.transfer.rocketmq_tables import offsets_of, write_tables
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.limits import MAX_TOPIC_LENGTH, RETRY_PREFIX
 from kerolox.protocol.record import Record, decode_record
-from kerolox.store import STATE_TOPIC, Chunk, DamagedLog, StoreSettings
+from kerolox.store import STATE_TOPIC, Chunk, DamagedLog, DropQueues, StoreSettings
 from kerolox.store.components import Progress
 from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
 from kerolox.store.disk import Disk
@@ -37,7 +38,7 @@ from kerolox.store.tools.folders import building
 from kerolox.store.tools.stopped import Stopped, open_stopped
 from kerolox.store.tools.walk import Ending, intact_chunks, place
 from kerolox.store.views.index_files import IndexFiles
-from kerolox.store.views.parked import ParkedTable
+from kerolox.store.views.parked_rows import ParkedTable
 from kerolox.store.views.queue_entries import encode_entry
 from kerolox.store.views.queue_files import QueueFiles, Run
 from kerolox.store.views.scan import QueueKey, Scanner
@@ -91,7 +92,10 @@ class _Exporter:
     def copy(self, chunk: Chunk) -> None:
         data, dropped_at = bytearray(chunk.data), self._dropped_at
         for scan in self._scanner.scan_all(chunk):
-            self._parked.apply(scan)
+            self._parked.merge(array("q", scan.parked_rows))
+            for operation in scan.operations:
+                if isinstance(operation, DropQueues):
+                    self._parked.remove_topic(operation.topic)
         for at, size, topic, _, _, store_ms, _ in heads(chunk, self._store.segments.size_bytes):
             offset, self._newest_ms = chunk.offset + at, store_ms
             if topic in _OURS or offset < dropped_at.get(topic, 0):

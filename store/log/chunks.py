@@ -8,7 +8,7 @@ A blank is intact if it names exactly the bytes left in its segment.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kerolox.protocol.properties import KEYS, TAGS, UNIQUE_KEY
+from kerolox.protocol.properties import TAGS
 from kerolox.protocol.record_layout import BLANK_BYTES, MAGIC_V1, RecordCursor, encode_blank
 
 # The store tools keep every offset, so they leave two kinds of record that no master writes. Both are in
@@ -17,9 +17,7 @@ from kerolox.protocol.record_layout import BLANK_BYTES, MAGIC_V1, RecordCursor, 
 VOID = -1
 ROLLED_BACK = 0xC
 
-TAGS_MARKER, KEYS_MARKER, UNIQUE_KEY_MARKER = (
-    b"\x02%b\x01" % name.encode() for name in (TAGS, KEYS, UNIQUE_KEY)
-)
+TAGS_MARKER = b"\x02%b\x01" % TAGS.encode()
 
 # Position, size, topic, queue id, queue offset, store time, properties. A plain tuple, for speed.
 Head = tuple[int, int, bytes, int, int, int, bytes]
@@ -99,13 +97,6 @@ def property_value(properties: bytes, marker: bytes) -> bytes:
         if found and (value := after.partition(b"\x02")[0]):
             return value
     return b""
-
-
-def index_keys(properties: bytes) -> list[bytes]:
-    """What a record is indexed under, in RocketMQ's order."""
-    keys = [property_value(properties, UNIQUE_KEY_MARKER)]
-    keys += property_value(properties, KEYS_MARKER).split(b" ")
-    return keys if all(keys) else [key for key in keys if key]
 
 
 def cursor_at(data: bytes, position: int = 0) -> RecordCursor:

@@ -17,7 +17,7 @@ from kerolox.store.log.chunks import Chunk
 from kerolox.store.log.deleter import Deleter
 from kerolox.store.log.flusher import Flusher
 from kerolox.store.log.maps import MapCache
-from kerolox.store.log.marks import Marks, MarksFile, MarksKeeper
+from kerolox.store.log.marks import Marks, MarksFile, MarksSaver
 from kerolox.store.log.segments import Segments
 from kerolox.store.log.space import Space
 from kerolox.store.workers import Workers
@@ -54,7 +54,7 @@ class Log:
         self.deleter = Deleter(segments, space, workers.queues)
         self.flusher = Flusher(segments, self.end, workers.sync, health, on_durable)
         file = MarksFile(segments.disk, segments.folder.parent)
-        self.marks = MarksKeeper(file, self.current_marks, workers.log, health)
+        self.marks = MarksSaver(file, self.current_marks, workers.log, health)
 
     def current_marks(self) -> Marks:
         return Marks(self._saved_start, self.flusher.durable_end, self.confirmed)

@@ -16,7 +16,7 @@ from kerolox.protocol.light_queues import (
 from kerolox.protocol.limits import MAX_PROPERTIES_BYTES
 from kerolox.protocol.properties import encode_properties, without_property
 from kerolox.protocol.record_layout import CHECKSUM_BYTES
-from kerolox.store.log.chunks import head_at, property_value
+from kerolox.store.log.chunks import property_value
 
 LIGHT_MARK = b"INNER_MULTI_"  # A cheap first look, for properties that need a second one.
 
@@ -33,14 +33,6 @@ def light_places(topic: bytes, properties: bytes) -> dict[str, int]:
         return {}
     names, offsets = (property_value(properties, marker) for marker in (_NAMES_MARKER, _OFFSETS_MARKER))
     return paired_offsets(names.decode(errors="replace"), offsets.decode(errors="replace"))
-
-
-def lies_at(record: bytes, name: str, queue_id: int, queue_offset: int) -> bool:
-    """Whether an intact record has this place, in its own topic or in a light queue."""
-    _, _, topic, own_id, own_offset, _, properties = head_at(record)
-    if (topic, own_id, own_offset) == (name.encode(), queue_id, queue_offset):
-        return True
-    return queue_id == 0 and light_places(topic, properties).get(name) == queue_offset
 
 
 class Numbering:

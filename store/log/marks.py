@@ -53,7 +53,7 @@ class MarksFile:
             file.sync()
 
 
-class MarksKeeper:
+class MarksSaver:
     """Saves in the order of its calls, on the event loop's behalf."""
 
     def __init__(self, file: MarksFile, current: Callable[[], Marks], worker: Worker, health: Health) -> None:

@@ -37,7 +37,7 @@ def read_origin(disk: Disk, folder: Path, tables: Mapping[str, Mapping[str, Any]
     """`tables` are the checkpoint's, which stand in if the file is lost."""
     value = None
     with suppress(GarbledFile):
-        value = SmallFile(disk, folder / ORIGIN).peek()
+        value = SmallFile(disk, folder / ORIGIN).read(heal=False)
     value = value or tables.get(ORIGIN, {}).get(ORIGIN_KEY)
     return Origin.from_json(value) if value else None
 

@@ -5,7 +5,6 @@ repeat the ticket. One record ends the wait by naming it: the delivered message,
 there will be none. Each of these has its mark as the first property, so reput needs only a glance.
 """
 
-import re
 from collections.abc import Mapping
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
@@ -22,9 +21,6 @@ SOURCE = "KEROLOX_SOURCE"  # The mark of the record that ends a wait: the ticket
 MARK_PREFIX = b"KEROLOX_"
 REAL_TOPIC = "REAL_TOPIC"
 REAL_QUEUE = "REAL_QID"
-
-_PARKED_TOPIC = PARKED_TOPIC.encode()
-_SOURCE_MARK = re.compile(rb"%b\x01\d{1,18}\x02" % SOURCE.encode())
 
 
 class Kind(IntEnum):
@@ -97,17 +93,8 @@ class Parked(NamedTuple):
         bound = Message.of(record)._replace(
             topic=properties[REAL_TOPIC], queue_id=int(properties[REAL_QUEUE])
         )
-        return cls(*read_mark(properties[PARKED]), bound, record)
-
-
-def is_marked(topic: bytes, properties: bytes) -> bool:
-    """A closer look, for properties that start with MARK_PREFIX. In an imported log, any client's may."""
-    return topic == _PARKED_TOPIC or _SOURCE_MARK.match(properties) is not None
-
-
-def read_mark(text: str) -> tuple[int, Kind, int]:
-    ticket, kind, due_ms = text.split()
-    return int(ticket), Kind[kind.upper()], int(due_ms)
+        ticket, kind, due_ms = properties[PARKED].split()
+        return cls(int(ticket), Kind[kind.upper()], int(due_ms), bound, record)
 
 
 def as_parked(message: Message, queue_id: int, ticket: int, kind: Kind, due_ms: int) -> Message:

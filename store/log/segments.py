@@ -14,7 +14,6 @@ from kerolox.store.log.chunks import Chunk, claimed_size, intact_prefix
 
 SCAN_BYTES = 2**20  # What one step of a walk through the log reads.
 MAX_GAP_BYTES = 32 * 2**10  # Spans this close are cheaper to read as one.
-MAX_JOINED_READ_BYTES = 2**20
 
 
 def file_name(start: int) -> str:
@@ -45,6 +44,11 @@ def size_of(disk: Disk, path: Path) -> int:
             return file.size()
     except FileNotFoundError:
         return 0
+
+
+def make_folder(disk: Disk, folder: Path) -> None:
+    disk.make_directory(folder)
+    disk.sync_directory(folder.parent)
 
 
 def remove_folder(disk: Disk, folder: Path) -> None:
@@ -103,17 +107,11 @@ class Segments:
 
     def read_spans(self, spans: Sequence[tuple[int, int]]) -> dict[int, bytes]:
         """Read each (offset, size), in few calls, since each must win the GIL back."""
-        found = {}
-        waiting = sorted(spans, reverse=True)
-        while waiting:
-            run = [waiting.pop()]
-            first, end = run[0][0], sum(run[0])
-            limit = min(self.end_of(first), first + MAX_JOINED_READ_BYTES)
-            while waiting and waiting[-1][0] <= end + MAX_GAP_BYTES and sum(waiting[-1]) <= limit:
-                run.append(waiting.pop())
-                end = max(end, sum(run[-1]))
-            data = self.read(first, end - first)
-            found.update({offset: data[offset - first : offset - first + size] for offset, size in run})
+        found, start, data = {}, 0, b""
+        for offset, size in sorted(spans):
+            if offset + size > start + len(data):
+                start, data = offset, self.read(offset, size + MAX_GAP_BYTES)
+            found[offset] = data[offset - start : offset - start + size]
         return found
 
     def intact_prefix(self, data: bytes, offset: int) -> Chunk:
@@ -152,7 +150,7 @@ class Segments:
 
     def copy_out(self, offset: int, end: int, target: Path) -> None:
         """Save a range's records, one after another and without blanks. Damaged bytes go as they are."""
-        self.disk.make_directory(target.parent)
+        make_folder(self.disk, target.parent)
         with closing(self.disk.open(target, create=True)) as file:
             written = 0
             while offset < end:
@@ -166,4 +164,3 @@ class Segments:
                 written += len(data)
             file.sync()
         self.disk.sync_directory(target.parent)
-        self.disk.sync_directory(target.parent.parent)

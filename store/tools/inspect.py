@@ -18,8 +18,8 @@ from kerolox.protocol.record_layout import BLANK_BYTES, PLACE_BYTES, encode_blan
 from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
 from kerolox.store.errors import StoreError
 from kerolox.store.log.chunks import VOID, claimed_size, is_stand_in
-from kerolox.store.log.segments import file_name, numbered_files, read_or_nothing
-from kerolox.store.tools.stopped import Stopped, peek
+from kerolox.store.log.segments import file_name, numbered_files
+from kerolox.store.tools.stopped import Stopped, peek, read_padded
 from kerolox.store.tools.walk import walk
 from kerolox.store.views.index_file import BLOCK_ENTRIES, HEADER, SLOT_BYTES, file_bytes
 from kerolox.store.views.index_file import ENTRY as INDEX_ENTRY
@@ -120,7 +120,7 @@ def chain_rows(store: Stopped, topic: str, key: str) -> Iterator[Row]:
         slots, number = _chain_head(store, path, wanted)
         while number:
             found, offset, seconds, previous = INDEX_ENTRY.unpack(
-                _read(store, path, file_bytes(slots, number), INDEX_ENTRY.size)
+                read_padded(path, file_bytes(slots, number), INDEX_ENTRY.size)
             )
             row = record_row(store, offset)
             matches = row.get("topic") == topic and key in (row["unique_id"], *row["keys"])
@@ -166,7 +166,7 @@ def _fields(record: Record, data: bytes) -> Row:
 
 def _entry(store: Stopped, folder: Path, number: int) -> bytes:
     position = number % store.settings.queue_file_entries * ENTRY.size
-    return _read(store, folder / file_name(number * ENTRY.size - position), position, ENTRY.size)
+    return read_padded(folder / file_name(number * ENTRY.size - position), position, ENTRY.size)
 
 
 def _range_on_disk(store: Stopped, folder: Path) -> tuple[int, int]:
@@ -206,18 +206,14 @@ def _chain_head(store: Stopped, path: Path, wanted: int) -> tuple[int, int]:
         slots = max(
             1, (path.stat().st_size - HEADER.size) // (SLOT_BYTES + _ENTRIES_PER_SLOT * INDEX_ENTRY.size)
         )
-    head = int.from_bytes(_read(store, path, HEADER.size + wanted % slots * SLOT_BYTES, SLOT_BYTES))
+    head = int.from_bytes(read_padded(path, HEADER.size + wanted % slots * SLOT_BYTES, SLOT_BYTES))
     for saved in (store.checkpoint or {}).get("index") or ():
         # After a crash the slots on disk lag behind the entries.
         for first in (
             range(saved["slots_count"], saved["count"], BLOCK_ENTRIES) if saved["name"] == path.name else ()
         ):
             size = min(BLOCK_ENTRIES, saved["count"] - first) * INDEX_ENTRY.size
-            entries = INDEX_ENTRY.iter_unpack(_read(store, path, file_bytes(slots, first), size))
+            entries = INDEX_ENTRY.iter_unpack(read_padded(path, file_bytes(slots, first), size))
             sharing = (at for at, entry in enumerate(entries, first) if entry[0] % slots == wanted % slots)
             head = max(head, max(sharing, default=0))
     return slots, head
-
-
-def _read(store: Stopped, path: Path, position: int, size: int) -> bytes:
-    return read_or_nothing(store.segments.disk, path, position, size).ljust(size, b"\0")

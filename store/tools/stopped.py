@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from kerolox.store.directory import FORMAT_VERSION, LOG_FOLDER, QUEUES_FOLDER, UNFINISHED_FOLDER
 from kerolox.store.errors import StoreError
 from kerolox.store.log.marks import Marks, MarksFile
 from kerolox.store.log.origin import Origin, read_origin
-from kerolox.store.log.segments import Segments, file_name, numbered_files, size_of
+from kerolox.store.log.segments import Segments, file_name, numbered_files, read_or_nothing, size_of
 from kerolox.store.settings import StoreSettings
 from kerolox.store.small_file import GarbledFile, SmallFile
 from kerolox.store.tools.folders import ReadOnlyDisk, held
@@ -22,6 +22,13 @@ NO_LIMIT = 2**63 - 1
 
 _OUR_FILES = ("identity", "identity.copy", "marks", "derived")
 _DISK = ReadOnlyDisk()
+
+
+class Fault(NamedTuple):
+    file: Path
+    position: int  # A byte of that file.
+    kind: Literal["log", "queue", "index", "file"]
+    text: str
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,11 @@ class Stopped:
             )
 
 
+def read_padded(path: Path, position: int, size: int) -> bytes:
+    """What a missing or short file lacks reads as zeros."""
+    return read_or_nothing(_DISK, path, position, size).ljust(size, b"\0")
+
+
 @contextmanager
 def open_stopped(path: Path) -> Iterator[Stopped]:
     if not path.is_dir():
@@ -77,7 +89,7 @@ def open_stopped(path: Path) -> Iterator[Stopped]:
 def peek(path: Path) -> Any:
     """A small file's value, or None if it is missing or garbled."""
     with suppress(GarbledFile):
-        return SmallFile(_DISK, path).peek()
+        return SmallFile(_DISK, path).read(heal=False)
     return None
 
 

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kerolox.protocol.record import Damaged, decode_record
-from kerolox.protocol.record_layout import PLACE_BYTES
+from kerolox.protocol.record_layout import BLANK_BYTES
 from kerolox.store.components import Progress
-from kerolox.store.log.chunks import claimed_size
 from kerolox.store.log.segments import SCAN_BYTES, size_of
 from kerolox.store.small_file import SmallFile
 from kerolox.store.tools.entries import Entries
-from kerolox.store.tools.faults import Fault, log_fault
-from kerolox.store.tools.stopped import Stopped
+from kerolox.store.tools.inspect import record_row
+from kerolox.store.tools.stopped import Fault, Stopped
 from kerolox.store.tools.verify_index import IndexCheck
 from kerolox.store.tools.walk import Ending, Gap, walk_store
 from kerolox.store.views.parked import PARKED_FOLDER, is_sound
@@ -43,7 +41,7 @@ class Verifier:
         for piece in walk_store(store, "Verifying", self._progress):
             if isinstance(piece, Gap):
                 self._has_gaps = True
-                yield log_fault(store, piece.offset, self._describe(piece))
+                yield self._log_fault(piece.offset, self._describe(piece))
                 index.skip_to(piece.end)
             else:
                 entries.add(scans := scanner.scan_all(piece))
@@ -75,21 +73,17 @@ class Verifier:
                 path / "marks", 0, "file", "it is missing, or both of its copies fail their checksums"
             )
 
+    def _log_fault(self, offset: int, text: str) -> Fault:
+        path, position = self._store.segments.path_of(offset), offset % self._store.segments.size_bytes
+        return Fault(path, position, "log", f"log offset {offset:,}: {text}")
+
     def _describe(self, gap: Gap) -> str:
-        segments = self._store.segments
-        head = segments.read(gap.offset, PLACE_BYTES)
-        if len(head) < 8:
+        if len(self._store.segments.read(gap.offset, BLANK_BYTES)) < BLANK_BYTES:
             cause = "the file is missing, unreadable or too short"
-        elif size := claimed_size(head, gap.offset):
-            found = decode_record(
-                segments.read(gap.offset, size), require_checksum=gap.offset >= segments.imported_end
-            )
-            cause = (
-                "the record is damaged: "
-                f"{found.reason if isinstance(found, Damaged) else 'it does not fit here'}"
-            )
         else:
-            cause = "no record starts here"
+            cause = (
+                record_row(self._store, gap.offset)["fault"] or "the record is damaged: it does not fit here"
+            )
         return f"{cause}; nothing is intact for {gap.end - gap.offset:,} bytes"
 
     def _break_faults(self, entries: Entries) -> Iterator[Fault]:
@@ -99,7 +93,7 @@ class Verifier:
                 text = (
                     f"the record has queue {queue_id} of {topic!r} at {found:,}, but {expected:,} comes next"
                 )
-                yield log_fault(self._store, offset, text)
+                yield self._log_fault(offset, text)
 
     def _entry_faults(self, run: Run) -> Iterator[Fault]:
         files = self._files

@@ -7,20 +7,10 @@ from zlib_ng.zlib_ng import crc32
 
 from kerolox.store.components import Progress
 from kerolox.store.directory import INDEX_FOLDER
-from kerolox.store.log.segments import read_or_nothing, size_of
-from kerolox.store.tools.faults import Fault
-from kerolox.store.tools.stopped import Stopped
-from kerolox.store.views.index_file import (
-    BLOCK_ENTRIES,
-    ENTRY,
-    HEADER,
-    SLOT_BYTES,
-    Summary,
-    empty_slots,
-    file_bytes,
-    linked,
-)
-from kerolox.store.views.index_links import count_used
+from kerolox.store.log.segments import size_of
+from kerolox.store.tools.stopped import Fault, Stopped, read_padded
+from kerolox.store.views.index_file import BLOCK_ENTRIES, ENTRY, HEADER, SLOT_BYTES, Summary, file_bytes
+from kerolox.store.views.index_links import count_used, empty_slots, linked
 from kerolox.store.views.scan import KEY
 
 
@@ -112,7 +102,7 @@ class IndexCheck:
 
     def _slot_faults(self, summary: Summary, slots: memoryview) -> Iterator[Fault]:
         path = self._path(summary)
-        data = self._bytes(summary, 0, HEADER.size + slots.nbytes)
+        data = read_padded(self._path(summary), 0, HEADER.size + slots.nbytes)
         for slot, found, wanted in _differences(data[HEADER.size :], bytes(slots), SLOT_BYTES):
             text = f"slot {slot:,} leads to entry {found:,}, not {wanted:,}"
             yield Fault(path, HEADER.size + slot * SLOT_BYTES, "index", text)
@@ -123,12 +113,7 @@ class IndexCheck:
 
     def _read(self, summary: Summary, first: int, most: int) -> bytes:
         size = min(most, summary.count - first) * ENTRY.size
-        return self._bytes(summary, file_bytes(self._slots, first), size)
-
-    def _bytes(self, summary: Summary, position: int, size: int) -> bytes:
-        return read_or_nothing(self._store.segments.disk, self._path(summary), position, size).ljust(
-            size, b"\0"
-        )
+        return read_padded(self._path(summary), file_bytes(self._slots, first), size)
 
     def _is_whole(self, summary: Summary) -> bool:
         size = size_of(self._store.segments.disk, self._path(summary))

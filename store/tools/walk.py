@@ -10,14 +10,7 @@ from kerolox.store.components import Progress
 from kerolox.store.errors import DamagedLog
 from kerolox.store.log.chunks import Chunk, body_of, heads
 from kerolox.store.log.segments import SCAN_BYTES, Segments
-from kerolox.store.log.tables import (
-    STATE_TOPIC,
-    DropQueues,
-    NextOffset,
-    Operation,
-    State,
-    decode_operations,
-)
+from kerolox.store.log.tables import STATE_TOPIC, DropQueues, NextOffset, Operation, State, decode_operations
 from kerolox.store.tools.stopped import NO_LIMIT, Stopped
 
 _MAGIC = MAGIC_V1.to_bytes(4)[:3]  # What both versions share.

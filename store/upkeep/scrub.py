@@ -1,18 +1,20 @@
 """Slowly read the whole store, round and round, so that damage is mended while a replica still has the bytes.
 
 It also finds what no read can: a wrong tag hash or index entry that merely hides a message.
+On the same timer, so that an idle store wakes seldom, it frees what a nearly full disk can spare.
 """
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 from functools import partial
 from random import Random
 
+from kerolox.store.disk import is_passing
 from kerolox.store.errors import Expired, StoreError
 from kerolox.store.log.commit_log import Log
 from kerolox.store.log.repair import LogRepair
 from kerolox.store.log.segments import SCAN_BYTES
+from kerolox.store.views.checkpoint import Checkpointer
 from kerolox.store.views.dispatch import Dispatcher
 from kerolox.store.views.index_file import DamagedIndex
 from kerolox.store.views.rebuild import Rebuilder
@@ -24,27 +26,24 @@ logger = logging.getLogger("kerolox.store")
 
 class Scrubber:
     def __init__(
-        self,
-        log: Log,
-        dispatcher: Dispatcher,
-        repair: LogRepair,
-        rebuilder: Rebuilder,
+        self, log: Log, dispatcher: Dispatcher, repair: LogRepair, rebuilder: Rebuilder, saver: Checkpointer
     ) -> None:
         self._log = log
         self._dispatcher = dispatcher
         self._queue_files = dispatcher.queues.files
         self._repair = repair
         self._rebuilder = rebuilder
+        self._checkpointer = saver
         self._offset = 0
+        self._reclaimed_before = 0  # The log's start at the last time.
         self._last_complaint = ""
 
-    async def run(self, interval_ms: int, random: Random, chore: Callable[[], Awaitable[None]]) -> None:
-        """`chore` shares the timer, so that an idle store wakes seldom."""
+    async def run(self, interval_ms: int, random: Random) -> None:
         # From anywhere, so that a node that restarts often still covers its whole log.
         self._offset = self._log.segments.start_of(random.randint(self._log.start, self._dispatcher.offset))
         while True:
             await asyncio.sleep(interval_ms / 1000)
-            for step in (chore, self._scrub_log, self._scrub_index):
+            for step in (self._reclaim, self._scrub_log, self._scrub_index):
                 try:
                     await step()
                 except Expired:
@@ -53,6 +52,25 @@ class Scrubber:
                     if str(error) != self._last_complaint:
                         logger.error("The scrub could not finish a step: %s", error)
                     self._last_complaint = str(error)
+
+    async def _reclaim(self) -> None:
+        """A queue file goes only after 300,000 messages, and an index file after 20 million keys.
+
+        On a small disk, their expired entries would grow until no room was left for the log.
+        """
+        log, index = self._log, self._dispatcher.index
+        if not log.space.nearly_full or log.start == self._reclaimed_before:
+            return
+        self._reclaimed_before = log.start
+        try:
+            async with self._checkpointer.lock:
+                await self._dispatcher.queues.free_expired_entries()
+        except OSError as error:
+            if not is_passing(error):  # Splitting an extent can itself take a block.
+                raise
+        begin = await index.begin_offset()
+        if begin is not None and log.start - begin > log.end - log.start:
+            await self._rebuilder.index(index, "most of it had expired and the disk was nearly full")
 
     async def _scrub_log(self) -> None:
         if not self._log.start <= self._offset < self._dispatcher.offset:

@@ -1,12 +1,10 @@
 """The views that a store has, and how they are opened together."""
 
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
-from kerolox.store.disk import Disk
 from kerolox.store.health import Health
-from kerolox.store.log.recovery import checkpoint_file
+from kerolox.store.log.recovery import Recovered, checkpoint_file
 from kerolox.store.log.segments import Segments
 from kerolox.store.settings import StoreSettings
 from kerolox.store.views.index import Index
@@ -25,40 +23,28 @@ class Views(NamedTuple):
     parked: ParkedView
 
 
-def make_views(segments: Segments, settings: StoreSettings, workers: Workers, health: Health) -> Views:
-    disk, path = segments.disk, segments.folder.parent
-    return Views(
+def open_views(
+    segments: Segments, recovered: Recovered, settings: StoreSettings, workers: Workers, health: Health
+) -> tuple[Views, str]:
+    """Load them all from the checkpoint, or else reset them all and say why. It blocks."""
+    disk, path, saved = segments.disk, segments.folder.parent, recovered.checkpoint
+    views = Views(
         Queues(QueueFiles(disk, path / QUEUES_FOLDER, settings.queue_file_entries), segments, workers.queues),
         StateView(),
         Index(IndexFiles(disk, path / INDEX_FOLDER, settings), settings.index, workers.index, health),
         ParkedView(disk, path, workers.queues),
     )
-
-
-def derived_sizes(settings: StoreSettings) -> list[int]:
-    return [settings.queue_file_entries, settings.index_slots, settings.index_entries]
-
-
-def open_views(
-    views: Views,
-    checkpoint: dict[str, Any] | None,
-    log_start: int,
-    settings: StoreSettings,
-    disk: Disk,
-    path: Path,
-) -> str | None:
-    """Load them all from the checkpoint, or reset them all and return why. It blocks."""
-    if checkpoint is None:
+    if saved is None:
         fault = "no checkpoint was found"
-    elif checkpoint["log_start"] != log_start:
+    elif saved["log_start"] != recovered.marks.log_start:
         fault = "the checkpoint was older than the log's start"
-    elif checkpoint["sizes"] != derived_sizes(settings):
+    elif saved["sizes"] != settings.derived_sizes:
         fault = "the sizes of their files have changed"
-    elif not (fault := next(filter(None, (view.fault_in(checkpoint.get(view.name)) for view in views)), "")):
+    elif not (fault := next(filter(None, (view.fault_in(saved.get(view.name)) for view in views)), "")):
         for view in views:
-            view.load(checkpoint.get(view.name))
-        return None
+            view.load(saved.get(view.name))
+        return views, ""
     checkpoint_file(disk, path).remove()  # First, so that it never describes files that are gone.
     for view in views:
         view.reset()
-    return fault
+    return views, fault

@@ -19,7 +19,6 @@ from kerolox.store.host import Worker
 from kerolox.store.log.commit_log import Log
 from kerolox.store.log.recovery import checkpoint_file
 from kerolox.store.settings import StoreSettings
-from kerolox.store.views.catalog import derived_sizes
 from kerolox.store.views.dispatch import Dispatcher
 
 RETRY_DELAY_S = 1.0
@@ -32,12 +31,7 @@ logger = logging.getLogger("kerolox.store")
 
 class Checkpointer:
     def __init__(
-        self,
-        log: Log,
-        dispatcher: Dispatcher,
-        settings: StoreSettings,
-        worker: Worker,
-        health: Health,
+        self, log: Log, dispatcher: Dispatcher, settings: StoreSettings, worker: Worker, health: Health
     ) -> None:
         self._log = log
         self._dispatcher = dispatcher
@@ -92,7 +86,7 @@ class Checkpointer:
     async def _write(self, complete: bool) -> None:
         self._health.check()
         dispatcher, log = self._dispatcher, self._log
-        content = dispatcher.describe() | {"log_start": log.start, "sizes": derived_sizes(self._settings)}
+        content = dispatcher.describe() | {"log_start": log.start, "sizes": self._settings.derived_sizes}
         saves = {view.name: view.checkpoint(complete=complete) for view in dispatcher.views}
         self._offset = dispatcher.offset
         await log.marks.save()

@@ -103,7 +103,8 @@ class Index(View):
         self._buffer.clear()
 
         def clear() -> None:
-            self._files.clear()
+            self._files.expire(2**63)
+            self._files.delete_expired()
             self._broken = None
 
         await self._worker.run(clear)

@@ -5,7 +5,6 @@ are saved now and then. A checkpoint holds the CRC of the saved ones, which make
 atomic: recovery either takes it and replays the few later entries, or replays them all.
 """
 
-import mmap
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from kerolox.protocol.buffers import Bytes
 from kerolox.store.disk import Disk, File
 from kerolox.store.errors import StoreError
 from kerolox.store.log.segments import read_or_nothing
-from kerolox.store.views.index_links import count_used, fill_entries, link, words_of
+from kerolox.store.views.index_links import count_used, empty_slots, fill_entries, link, linked, words_of
 from kerolox.store.views.scan import KEY
 
 HEADER = Struct(">qqqqii")  # Begin and end time, begin and end log offset, used slots, next entry number.
@@ -187,15 +186,3 @@ class IndexFile:
         span = (summary.begin_ms, summary.end_ms, summary.begin_offset, summary.end_offset)
         file.write(0, HEADER.pack(*span, used_slots, summary.count))
         summary.slots_count, summary.slots_crc = summary.count, crc32(table)
-
-
-def empty_slots(count: int) -> memoryview:
-    """A page takes memory only once it is written."""
-    return memoryview(mmap.mmap(-1, count * SLOT_BYTES, mmap.MAP_PRIVATE)).cast("I")
-
-
-def linked(entries: bytes, slots: memoryview, first_number: int) -> bytearray:
-    """Replay entries into the slots, and return them with the links that they should have."""
-    copy = bytearray(entries)
-    link(words_of(copy), slots, first_number)
-    return copy

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from kerolox.store.disk import Disk, is_passing, lacks_descriptors
 from kerolox.store.errors import StoreFailed
-from kerolox.store.log.segments import size_of
+from kerolox.store.log.segments import make_folder, size_of
 from kerolox.store.settings import StoreSettings
 from kerolox.store.views.index_file import IndexFile, Summary, file_bytes
 from kerolox.store.views.scan import KEY
@@ -58,8 +58,7 @@ class IndexFiles:
         """Take the files that a checkpoint names, and delete the rest."""
         disk, folder = self._disk, self._folder
         self._files = [IndexFile(disk, folder, *self._sizes, Summary(**summary)) for summary in saved]
-        disk.make_directory(folder)
-        disk.sync_directory(folder.parent)
+        make_folder(disk, folder)
         for name in disk.list(folder):
             if name.isdigit() and all(name != summary["name"] for summary in saved):
                 disk.remove(folder / name)
@@ -137,10 +136,6 @@ class IndexFiles:
             path = self._expired.pop().path
             if path not in live and self._disk.exists(path):
                 self._disk.remove(path)
-
-    def clear(self) -> None:
-        self.expire(2**63)
-        self.delete_expired()
 
     def scrub(self) -> None:
         """Verify one more block, round and round."""

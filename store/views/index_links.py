@@ -3,6 +3,8 @@
 Entries and slots are 32-bit words in the file's byte order, so they are written as they are.
 """
 
+import mmap
+
 import cython
 
 from kerolox.protocol.buffers import Bytes
@@ -47,3 +49,15 @@ def count_used(slots: memoryview) -> int:
     for slot in range(len(slots)):
         used += slots[slot] != 0
     return used
+
+
+def empty_slots(count: int) -> memoryview:
+    """A page takes memory only once it is written."""
+    return memoryview(mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE)).cast("I")
+
+
+def linked(entries: bytes, slots: memoryview, first_number: int) -> bytearray:
+    """Replay entries into the slots, and return them with the links that they should have."""
+    copy = bytearray(entries)
+    link(words_of(copy), slots, first_number)
+    return copy

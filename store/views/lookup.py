@@ -9,18 +9,10 @@ from functools import partial
 from typing import NamedTuple
 
 from kerolox.protocol.hashing import key_hash
+from kerolox.protocol.record import Record, decode_record
 from kerolox.protocol.record_layout import MAX_RECORD_BYTES, PLACE_BYTES
 from kerolox.store.errors import Expired, StoreError
-from kerolox.store.log.chunks import (
-    UNIQUE_KEY_MARKER,
-    claimed_size,
-    head_at,
-    index_keys,
-    is_intact,
-    is_stand_in,
-    last_claimed_end,
-    property_value,
-)
+from kerolox.store.log.chunks import claimed_size, head_at, is_intact, is_stand_in, last_claimed_end
 from kerolox.store.log.commit_log import Log
 from kerolox.store.log.repair import LogRepair
 from kerolox.store.log.segments import SCAN_BYTES
@@ -28,7 +20,7 @@ from kerolox.store.views.dispatch import Dispatcher
 from kerolox.store.views.index import Index
 from kerolox.store.views.index_file import DamagedIndex
 from kerolox.store.views.index_files import Cursor, Query
-from kerolox.store.views.reader import MAX_REPAIR_ATTEMPTS, Reader, Wanted
+from kerolox.store.views.reader import MAX_REPAIR_ATTEMPTS, Reader
 from kerolox.store.views.rebuild import Rebuilder
 
 MAX_BOOKMARKS = 256
@@ -157,9 +149,8 @@ class Lookup:
         return min(reversed(usable), key=lambda mark: mark.log_offset).cursor if usable else None
 
     async def _record_at(self, topic: str, queue_id: int, queue_offset: int) -> bytes | None:
-        request = (topic, queue_id, queue_offset, Wanted(1, 0, None, stand_ins=True))
         try:
-            return (await self._reader.pull(*request)).data
+            return (await self._reader.pull(topic, queue_id, queue_offset, (1, 0, None, True))).data
         except Expired:
             return None
 
@@ -198,15 +189,13 @@ class Lookup:
             position = (await self._repair.read_chunk(position, size, self._dispatcher.offset)).end
 
 
-def _matches(record: bytes, offset: int, query: Query, topic: str, key: str, unique: bool) -> bool:
-    if not record:
+def _matches(data: bytes, offset: int, query: Query, topic: str, key: str, unique: bool) -> bool:
+    record = decode_record(data, require_checksum=False)
+    if not isinstance(record, Record):
         raise DamagedIndex(f"an index entry leads to log offset {offset:,}, where no record starts")
-    _, _, found_topic, _, _, store_ms, properties = head_at(record)
-    keys = [found.decode(errors="replace") for found in index_keys(properties)]
-    if found_topic.decode() != topic or key not in keys:
-        if all(key_hash(found_topic.decode(), found) != query.key_hash for found in keys):
+    keys = list(filter(None, (record.unique_key, *record.keys)))
+    if record.topic != topic or key not in keys:
+        if all(key_hash(record.topic, found) != query.key_hash for found in keys):
             raise DamagedIndex(f"an index entry leads to the wrong record, at log offset {offset:,}")
         return False
-    if unique and property_value(properties, UNIQUE_KEY_MARKER).decode(errors="replace") != key:
-        return False
-    return query.begin_ms <= store_ms <= query.end_ms
+    return (record.unique_key == key or not unique) and query.begin_ms <= record.store_ms <= query.end_ms

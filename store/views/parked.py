@@ -9,7 +9,6 @@ trim. Those copies restate this view: see `Parking.carry_forward`.
 from array import array
 from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +16,9 @@ from zlib_ng.zlib_ng import crc32
 
 from kerolox.store.disk import Disk
 from kerolox.store.host import Worker
-from kerolox.store.log.segments import file_name, numbered_files, read_or_nothing, remove_folder
+from kerolox.store.log.segments import file_name, make_folder, numbered_files, read_or_nothing, remove_folder
 from kerolox.store.log.tables import DropQueues
-from kerolox.store.views.parked_rows import COLUMNS, NEVER, ROW_BYTES, ParkedRows
+from kerolox.store.views.parked_rows import COLUMNS, ROW_BYTES, ParkedTable
 from kerolox.store.views.scan import Scan
 from kerolox.store.views.view import Save, View
 
@@ -27,33 +26,6 @@ PARKED_FOLDER = "parked"
 READ_BYTES = 16_384 * ROW_BYTES
 MIN_KEPT_CHANGES = 4096
 KEPT_CHANGES_SHARE = 8  # With more changes than this part of the rows, the table is saved whole.
-
-
-class ParkedTable(ParkedRows):
-    """The rows, and what has changed in them since they were last saved."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.changes: array[int] | None = array("q")  # None: the table must be saved whole.
-        self.saved_changes = 0
-
-    def apply(self, scan: Scan) -> None:
-        if scan.parked_rows:
-            self.merge(rows := array("q", scan.parked_rows))
-            if self.changes is not None:
-                self.changes += rows
-                most = max(MIN_KEPT_CHANGES, len(self) // KEPT_CHANGES_SHARE)
-                if self.saved_changes + len(self.changes) // COLUMNS > most:
-                    self.changes = None
-        for operation in scan.operations:
-            # What waited for a topic goes with it, and never reaches a new one of the same name.
-            if isinstance(operation, DropQueues) and self.count_for(operation.topic):
-                self.remove_topic(operation.topic)
-                self.changes = None
-
-    def tickets(self, below_offset: int = NEVER) -> Iterator[list[int]]:
-        """Of the records before a log offset, a page at a time. The table may change in between."""
-        return filter(None, (self.tickets_below(number, below_offset) for number in self.page_numbers()))
 
 
 class Extent(NamedTuple):
@@ -81,6 +53,7 @@ class ParkedView(View):
         self._folder = data_folder / PARKED_FOLDER
         self._worker = worker
         self._extent = Extent()
+        self._changes: array[int] | None = array("q")  # Since the last checkpoint. None: too many to keep.
         self._is_behind = False  # Changes were taken from the table, and may not have been saved.
         self._has_old_files = True
 
@@ -92,22 +65,29 @@ class ParkedView(View):
         self._extent = extent = Extent(*saved or ())
         for piece in _pieces(self._disk, self._folder, extent):
             self.table.merge(array("q", piece))
-        self.table.saved_changes = (extent.size_bytes - extent.rows_bytes) // ROW_BYTES
 
     def reset(self) -> None:
         remove_folder(self._disk, self._folder)
 
     def apply(self, scan: Scan) -> None:
-        self.table.apply(scan)
+        if scan.parked_rows:
+            self.table.merge(rows := array("q", scan.parked_rows))
+            if self._changes is not None:
+                self._changes += rows
+                saved = (self._extent.size_bytes - self._extent.rows_bytes) // ROW_BYTES
+                most = max(MIN_KEPT_CHANGES, len(self.table) // KEPT_CHANGES_SHARE)
+                if saved + len(self._changes) // COLUMNS > most:
+                    self._changes = None
+        for operation in scan.operations:
+            if isinstance(operation, DropQueues) and self.table.count_for(operation.topic):
+                self.table.remove_topic(operation.topic)
+                self._changes = None
 
     def checkpoint(self, *, complete: bool) -> Save:
-        table, was_behind, self._is_behind = self.table, self._is_behind, True
-        changes, table.changes = table.changes, array("q")
-        if changes is None or was_behind:
-            table.saved_changes = 0
-            return partial(self._worker.run, partial(self._save, table.lend(), is_whole=True))
-        table.saved_changes += len(changes) // COLUMNS
-        return partial(self._worker.run, partial(self._save, [changes] if changes else [], is_whole=False))
+        changes, self._changes = None if self._is_behind else self._changes, array("q")
+        self._is_behind = True
+        runs = self.table.lend() if changes is None else [changes] if changes else []
+        return lambda: self._worker.run(lambda: self._save(runs, is_whole=changes is None))
 
     async def prune(self) -> None:
         if self._has_old_files:
@@ -131,7 +111,7 @@ class ParkedView(View):
     def _append(self, runs: list["array[int]"]) -> None:
         generation, rows_bytes, size, crc = self._extent
         if is_new := size == 0:
-            self._disk.make_directory(self._folder)
+            make_folder(self._disk, self._folder)
         with closing(self._disk.open(self._folder / file_name(generation), create=True)) as file:
             for data in map(bytes, runs):
                 file.write(size, data)
@@ -139,7 +119,6 @@ class ParkedView(View):
             file.sync()
         if is_new:
             self._disk.sync_directory(self._folder)
-            self._disk.sync_directory(self._folder.parent)
         self._extent = Extent(generation, rows_bytes, size, crc)
 
 

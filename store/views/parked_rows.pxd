@@ -26,7 +26,8 @@ cdef class _Page:
     cdef object own_cells(self)
 
 
-cdef class ParkedRows:
+@cython.final
+cdef class ParkedTable:
     cdef dict _pages, _by_topic
     cdef int64_t _count
     cdef readonly list counts
@@ -47,8 +48,8 @@ cdef class ParkedRows:
     cpdef list due_by(self, int64_t time_ms, Py_ssize_t limit)
     @cython.locals(page=_Page, at=Py_ssize_t)
     cpdef void postpone(self, object ticket, int64_t due_ms)
-    @cython.locals(page=_Page, cells=Cells, at=Py_ssize_t)
-    cpdef list tickets_below(self, object page_number, int64_t log_offset)
+    @cython.locals(cells=Cells, at=Py_ssize_t)
+    cdef list _tickets_below(self, _Page page, int64_t log_offset)
     @cython.locals(page=_Page, cells=Cells, at=Py_ssize_t, end=int64_t, size=int64_t, log_offset=int64_t)
     cpdef object bytes_by_segment(self, int64_t segment_size_bytes, int64_t below_offset)
     @cython.locals(page=_Page, at=Py_ssize_t)

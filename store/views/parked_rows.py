@@ -7,7 +7,7 @@ Rows lie in pages, by ticket. There is no order by time to keep up: each page kn
 
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from typing import NamedTuple
@@ -37,12 +37,10 @@ class Row(NamedTuple):
     topic_code: int
 
 
-def _topic_code(topic: bytes) -> int:
+@lru_cache(maxsize=1024)
+def topic_code(topic: bytes) -> int:
     """Wide enough to stand for the name."""
     return int.from_bytes(blake2b(topic, digest_size=8).digest(), "big", signed=True)
-
-
-topic_code = lru_cache(maxsize=1024)(_topic_code)
 
 
 def row_of(record: RecordCursor, log_offset: int) -> tuple[int, ...]:
@@ -97,13 +95,13 @@ class _Page:
         return self.cells
 
 
-class ParkedRows:
+class ParkedTable:
     def __init__(self) -> None:
         self._pages: dict[int, _Page] = {}
         self._by_topic: dict[int, int] = {}
         self._count = 0
         self.counts = [0] * len(Kind)
-        self.on_parked: Callable[[int, int], None] | None = None  # Told each due time and ticket.
+        self.on_parked: Callable[[int, int], None] = lambda due_ms, ticket: None
 
     def __len__(self) -> int:
         return self._count
@@ -138,12 +136,12 @@ class ParkedRows:
                 self._tally(shape, rows[start + _TOPIC], 1)
                 cells[at:at] = rows[start : start + _COLUMNS]
                 page.earliest_ms = min(page.earliest_ms, due_ms)
-                if self.on_parked is not None:
-                    self.on_parked(due_ms, ticket)
+                self.on_parked(due_ms, ticket)
             elif not cells:
                 del self._pages[ticket // page_tickets]
 
     def remove_topic(self, topic: str) -> None:
+        """What waited for a topic goes with it, and never reaches a new one of the same name."""
         code = topic_code(topic.encode())
         for number, page in list(self._pages.items()):
             cells, kept, kept_from = page.cells, array("q"), 0
@@ -190,19 +188,13 @@ class ParkedRows:
         page, at = self._find(ticket)
         if page is not None and due_ms > page.cells[at + _DUE]:
             page.own_cells()[at + _DUE] = due_ms
-            if self.on_parked is not None:
-                self.on_parked(due_ms, ticket)
+            self.on_parked(due_ms, ticket)
 
-    def page_numbers(self) -> list[int]:
-        return sorted(self._pages)
-
-    def tickets_below(self, page_number: int, log_offset: int) -> list[int]:
-        """Those of a page, if it is still there, whose records lie before a log offset."""
-        page = self._pages.get(page_number)
-        if page is None:
-            return []
-        cells = page.cells
-        return [cells[at] for at in range(0, len(cells), 5) if cells[at + _OFFSET] < log_offset]
+    def tickets(self, below_offset: int = NEVER) -> Iterator[list[int]]:
+        """Of the records before a log offset, a page at a time. The table may change in between."""
+        for number in sorted(self._pages):
+            if number in self._pages and (tickets := self._tickets_below(self._pages[number], below_offset)):
+                yield tickets
 
     def bytes_by_segment(self, segment_size_bytes: int, below_offset: int) -> Counter[int]:
         """How much is pending in each segment before a log offset, by the segment's end."""
@@ -226,6 +218,10 @@ class ParkedRows:
             return None, 0
         at = page.place_of(ticket)
         return page if page.holds(at, ticket) else None, at
+
+    def _tickets_below(self, page: _Page, log_offset: int) -> list[int]:
+        cells = page.cells
+        return [cells[at] for at in range(0, len(cells), 5) if cells[at + _OFFSET] < log_offset]
 
     def _tally(self, shape: int, topic: int, step: int) -> None:
         self.counts[shape & _KIND_MASK] += step

@@ -12,24 +12,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kerolox.protocol.limits import topic_name_fault
-from kerolox.protocol.record_layout import MAX_RECORD_BYTES
 from kerolox.store.disk import Disk
-from kerolox.store.log.chunks import is_intact
-from kerolox.store.log.light_queues import lies_at
-from kerolox.store.log.segments import (
-    Segments,
-    file_name,
-    numbered_files,
-    read_or_nothing,
-    remove_folder,
-    size_of,
-)
-from kerolox.store.views.queue_entries import ENTRY, encode_entry
+from kerolox.store.log.segments import Segments, file_name, numbered_files, read_or_nothing, size_of
+from kerolox.store.views.gather import Gather
+from kerolox.store.views.queue_entries import ENTRY, KnownTags, encode_entry
 from kerolox.store.views.scan import QueueKey
 
 BLANK_ENTRY = encode_entry(0, 0x7FFFFFFF, 0)  # Stands before the first entry of a queue that starts late.
 
 MAX_CACHED_PATHS = 8192
+_NO_TAGS = KnownTags()
 
 
 class Run(NamedTuple):
@@ -54,12 +46,6 @@ class QueueFiles:
 
     def is_empty(self) -> bool:
         return not (self._disk.exists(self.folder) and self._disk.list(self.folder))
-
-    def make_folder(self, *, empty: bool) -> None:
-        if empty:
-            remove_folder(self._disk, self.folder)
-        self._disk.make_directory(self.folder)
-        self._disk.sync_directory(self.folder.parent)
 
     def read_cached(self, key: QueueKey, first: int, count: int) -> bytes:
         """As `read`, but only as far as the entries are in memory. So it does not block."""
@@ -90,10 +76,9 @@ class QueueFiles:
 
     def verified_offset(self, segments: Segments, key: QueueKey, queue_offset: int) -> int | None:
         """An entry's log offset, if it leads to its record."""
-        offset, size, _ = ENTRY.unpack(self.read(key, queue_offset, 1))
-        record = segments.read(offset, size) if offset >= 0 and 0 < size <= MAX_RECORD_BYTES else b""
-        is_own = is_intact(record, offset, segments.imported_end) and lies_at(record, *key, queue_offset)
-        return offset if is_own else None
+        entry = self.read(key, queue_offset, 1)
+        gather = Gather(key, 1, 0, None, True, _NO_TAGS, 0, 2**62, segments.imported_end)
+        return ENTRY.unpack(entry)[0] if gather.run(queue_offset, entry, segments.read, 0)[1] else None
 
     def first_kept(self, segments: Segments, log_start: int, key: QueueKey, first: int, end: int) -> int:
         """A queue's new minimum. In doubt it stays low, which a read corrects. Too high would skip."""
@@ -110,7 +95,7 @@ class QueueFiles:
     def save(self, dropped_topics: Iterable[str], runs: Iterable[Run]) -> None:
         """Durably delete the topics' files, and then write the runs."""
         for topic in dropped_topics:
-            if self._disk.exists(folder := self._topic_folder(topic)):
+            if self._disk.exists(folder := self.folder / _folder_name(topic)):
                 self._disk.remove_tree(folder)
             self._disk.sync_directory(self.folder)
         files: dict[Path, None] = {}
@@ -141,9 +126,6 @@ class QueueFiles:
     def path_of(self, key: QueueKey, queue_offset: int) -> Path:
         start = queue_offset // self.file_entries * self._file_bytes
         return _file_path(self.folder, key, start)
-
-    def _topic_folder(self, topic: str) -> Path:
-        return self.folder / _folder_name(topic)
 
     def _write(self, run: Run) -> Iterable[tuple[Path, bool]]:
         """Yield each file written, and whether its name may not be durable yet."""

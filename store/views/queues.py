@@ -11,7 +11,7 @@ from typing import Any
 
 from kerolox.store.errors import StoreError
 from kerolox.store.host import Worker
-from kerolox.store.log.segments import Segments
+from kerolox.store.log.segments import Segments, make_folder, remove_folder
 from kerolox.store.log.tables import STATE_TOPIC, DropQueues, NextOffset
 from kerolox.store.log.writer import Writer
 from kerolox.store.views.queue_entries import ENTRY
@@ -75,13 +75,14 @@ class Queues(View):
         )
 
     def load(self, saved: Any) -> None:
-        self.files.make_folder(empty=False)
+        make_folder(self._segments.disk, self.files.folder)
         self.dropped_at = dict(saved["dropped_at"])
         for topic, queue_id, min_offset, max_offset in saved["ranges"]:
             self._add((topic, queue_id), min_offset, max_offset)
 
     def reset(self) -> None:
-        self.files.make_folder(empty=True)
+        remove_folder(self._segments.disk, self.files.folder)
+        make_folder(self._segments.disk, self.files.folder)
 
     def apply(self, scan: Scan) -> None:
         by_key, changed = self.by_key, self._changed

@@ -20,18 +20,13 @@ from kerolox.store.views.rebuild import Rebuilder
 MAX_REPAIR_ATTEMPTS = 3
 MAX_MAPPED_GAP_BYTES = 512 * 2**10  # Asking the kernel about such a gap costs as much as asking once more.
 
+Wanted = tuple[int, int, frozenset[str] | None, bool]  # Most messages, most bytes, tags, and stand-ins too.
+
 
 class Pulled(NamedTuple):
     data: bytes  # Records, as stored.
     count: int  # type: ignore[assignment]
     next_offset: int
-
-
-class Wanted(NamedTuple):
-    max_messages: int
-    max_bytes: int
-    tags: frozenset[str] | None
-    stand_ins: bool
 
 
 class Reader:

@@ -127,12 +127,11 @@ class Rebuilder:
                 chunk = await self._next_chunk(offset)
                 offset = chunk.end
                 keys = b"".join(scan.keys for scan in self._dispatcher.scanner.scan_all(chunk))
-                if offset < self._dispatcher.offset:
-                    await index.refill(keys)
-                    continue
-                index.damage = None  # In the same turn, so that reput takes over without a gap.
+                if is_last := offset >= self._dispatcher.offset:
+                    index.damage = None  # In the same turn, so that reput takes over without a gap.
                 await index.refill(keys)
-                break
+                if is_last:
+                    break
         except OSError as error:
             raise self._health.fail("rebuilding the index", error) from error
         index.damage = None

@@ -55,7 +55,8 @@ class Reput:
         start = dispatcher.offset
         if start >= limit or self.paused or self._log.closed or self._health.error:
             return
-        stop = start if self._congested() else min(limit, start + MAX_SLICE_BYTES)
+        is_congested = dispatcher.queues.unsaved_entries >= MAX_UNSAVED_ENTRIES or dispatcher.index.congested
+        stop = start if is_congested else min(limit, start + MAX_SLICE_BYTES)
         while dispatcher.offset < stop and (recent := self._log.recent(dispatcher.offset)):
             if not self._dispatch(recent, limit):
                 return
@@ -107,10 +108,6 @@ class Reput:
             self._health.fail(f"dispatching the records from {self._dispatcher.offset:,}", error)
             return False
         return True
-
-    def _congested(self) -> bool:
-        dispatcher = self._dispatcher
-        return dispatcher.queues.unsaved_entries >= MAX_UNSAVED_ENTRIES or dispatcher.index.congested
 
     async def _wait_for_room(self) -> None:
         await asyncio.sleep(0)

@@ -13,9 +13,6 @@ class StateView(View):
     name = "tables"
     state: State
 
-    def fault_in(self, saved: Any) -> None:
-        return
-
     def load(self, saved: Any) -> None:
         self.state = State(saved)
 

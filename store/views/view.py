@@ -18,9 +18,9 @@ Save = Callable[[], Awaitable[Any]]
 class View(ABC):
     name: ClassVar[str]  # Its key in the checkpoint.
 
-    @abstractmethod
     def fault_in(self, saved: Any) -> str | None:
         """Why the files do not fit its part of a checkpoint, which is None if there is none. It blocks."""
+        return None
 
     @abstractmethod
     def load(self, saved: Any) -> None:

@@ -11,6 +11,7 @@ from kerolox.protocol.batch import decode_batch, encode_batch
 from kerolox.protocol.buffers import Bytes
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import Command, FrameReader
+from kerolox.protocol.hashing import key_hash
 from kerolox.protocol.properties import decode_properties
 from kerolox.protocol.record import Record, decode_record, decode_records, encode_record
 from kerolox.protocol.record_layout import CHECKSUM_BYTES, checksum_pair, encode_blank
@@ -21,11 +22,10 @@ from kerolox.replication.controller.state import ClusterState, Election, GroupSt
 from kerolox.replication.ha import messages as stream
 from kerolox.replication.ha.epochs import Epoch, LogShape, plan_alignment
 from kerolox.store import StoreError
-from kerolox.store.log.chunks import VOID, heads, index_keys, intact_prefix
+from kerolox.store.log.chunks import VOID, heads, intact_prefix
 from kerolox.store.views.gather import Gather
-from kerolox.store.views.index_file import empty_slots, linked
-from kerolox.store.views.index_links import count_used, fill_entries, words_of
-from kerolox.store.views.parked_rows import NEVER, ROW_BYTES, ParkedRows
+from kerolox.store.views.index_links import count_used, empty_slots, fill_entries, linked, words_of
+from kerolox.store.views.parked_rows import NEVER, ROW_BYTES, ParkedTable
 from kerolox.store.views.queue_entries import ENTRY, KnownTags, encode_entry
 from kerolox.store.views.scan import KEY, Scanner
 
@@ -50,11 +50,14 @@ def check_record(data):
             and record.queue_offset != VOID
         ):
             # Reput's quick reading must agree with the careful one.
-            ((_, size, topic, queue_id, queue_offset, _, properties),) = heads(chunk, SEGMENT_BYTES)
+            ((_, size, topic, queue_id, queue_offset, _, _),) = heads(chunk, SEGMENT_BYTES)
             assert (size, topic.decode(), queue_id) == (record.size, record.topic, record.queue_id)
             assert queue_offset == record.queue_offset
-            keys = [key.decode(errors="replace") for key in index_keys(properties)]
-            assert keys == [*filter(None, [record.unique_key]), *record.keys]
+            if not record.topic.startswith("KEROLOX_"):
+                (scan,) = Scanner(SEGMENT_BYTES, True).scan_all(chunk)
+                keys = [*filter(None, [record.unique_key]), *record.keys]
+                hashes = [key[0] for key in KEY.iter_unpack(scan.keys)]
+                assert hashes == [key_hash(record.topic, key) for key in keys]
 
 
 def check_scan(data):
@@ -86,7 +89,7 @@ def check_index(data):
 
 
 def check_parked_rows(data):
-    rows = ParkedRows()
+    rows = ParkedTable()
     with suppress(IndexError):
         rows.merge(array("q", data[: len(data) // ROW_BYTES * ROW_BYTES]))
     found = [rows.get(ticket) for _, ticket in rows.due_by(NEVER, len(data) + 1)]

@@ -30,7 +30,7 @@ from kerolox.store.log.flusher import Flusher
 from kerolox.store.parking import Parking
 from kerolox.store.small_file import SmallFile
 from kerolox.store.upkeep import retention
-from kerolox.store.views.parked import ParkedTable, ParkedView
+from kerolox.store.views.parked import ParkedView
 from kerolox.store.views.queues import Queues
 from kerolox.store.views.reput import Reput
 from tests.simulation.plan import draw_plan
@@ -146,7 +146,7 @@ WAIT_MUTANTS = {
     ],
     "trim-past-a-pending-message": [Patch(retention.retain, " and dispatcher.parked:", " and False:")],
     "checkpoint-no-changes-of-waits": [Patch(ParkedView.checkpoint, "[changes] if changes else []", "[]")],
-    "deliver-to-a-deleted-topic": [Patch(ParkedTable.apply, "self.count_for(operation.topic)", "False")],
+    "deliver-to-a-deleted-topic": [Patch(ParkedView.apply, "self.table.count_for(operation.topic)", "False")],
 }
 FEATURE_MUTANTS = {
     "forget-locks-at-a-failover": [Patch(Locks._leases, "in table.items():", "in ():")],

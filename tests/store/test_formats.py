@@ -103,8 +103,10 @@ async def test_the_open_index_file_s_slots_are_saved_now_and_then_so_recovery_re
     await machine.cut_power(keep=0)
     if spoil_the_copy:
         machine.put(machine.disk.files(DATA / "index")[0], 40, bytes(28))
-    replayed, link = [], index_file.link
-    monkeypatch.setattr(index_file, "link", lambda *args: replayed.append(len(args[0]) // 5) or link(*args))
+    replayed, link = [], index_file.linked
+    monkeypatch.setattr(
+        index_file, "linked", lambda *args: replayed.append(len(args[0]) // 20) or link(*args)
+    )
     assert [record.log_offset for record in await find(await machine.open(), "all")] == offsets[::-1]
     assert (replayed, machine.mended) == ([140 if spoil_the_copy else 20], [])
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kerolox.protocol.buffers import Bytes
-from kerolox.store.views.index_file import ENTRY, empty_slots, linked
-from kerolox.store.views.index_links import count_used, fill_entries, words_of
+from kerolox.store.views.index_file import ENTRY
+from kerolox.store.views.index_links import count_used, empty_slots, fill_entries, linked, words_of
 from kerolox.store.views.scan import KEY
 
 

@@ -8,7 +8,7 @@ from kerolox.store.log.parked_records import PARKED, PARKED_TOPIC, REAL_TOPIC, S
 from kerolox.store.log.tables import STATE_TOPIC
 from kerolox.store.views import parked, parked_rows
 from kerolox.store.views.parked import ParkedView
-from kerolox.store.views.parked_rows import ROW_BYTES, ParkedRows
+from kerolox.store.views.parked_rows import ROW_BYTES, ParkedTable
 from tests.simulation.disk import SimulatedDisk
 from tests.store.simulated import DATA, SeededWorker, simulated
 from tests.store.views.records import record, scan_of
@@ -103,7 +103,7 @@ def test_a_mark_that_makes_no_sense_is_an_error(text):
 
 @pytest.mark.parametrize("cells", [[7, 5, 0], [7, 5, 0, 100 << 8], [7, 5, 0, 100 << 8 | 9, 1]])
 def test_half_a_row_or_an_unknown_kind_is_an_error_and_adds_nothing(cells):
-    rows = ParkedRows()
+    rows = ParkedTable()
     with pytest.raises(IndexError):
         rows.merge(array("q", cells))
     assert (len(rows), rows.get(7)) == (0, None)

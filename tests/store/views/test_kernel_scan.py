@@ -5,8 +5,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kerolox.protocol.hashing import java_hash, key_hash
+from kerolox.protocol.properties import decode_properties
 from kerolox.store import Chunk, DropQueues
-from kerolox.store.log.chunks import TAGS_MARKER, VOID, index_keys, property_value
+from kerolox.store.log.chunks import TAGS_MARKER, VOID, property_value
 from kerolox.store.views.queue_entries import ENTRY, KNOWN_TAG_SLOTS, EntryCursor, KnownTags, encode_entry
 from kerolox.store.views.scan import KEY, Scanner
 from tests.store.views.records import log_of, record, scan_of
@@ -26,6 +27,11 @@ PIECES = [
 PROPERTIES = st.lists(st.sampled_from(PIECES) | st.text(max_size=3).map(str.encode)).map(b"".join)
 
 
+def index_keys(properties):
+    found = decode_properties(properties)
+    return filter(None, (found.get("UNIQ_KEY"), *found.get("KEYS", "").split(" ")))
+
+
 def places(scan):
     return [
         (new.key, new.first, [entry[0] for entry in ENTRY.iter_unpack(new.entries)]) for new in scan.queues
@@ -39,7 +45,7 @@ def test_keys_and_tags_are_hashed_as_java_does(messages):
     data, offsets = log_of(*[{"topic": topic, "properties": rest + b"\x02"} for topic, rest in messages])
     scan = scan_of(data)
     assert list(KEY.iter_unpack(scan.keys)) == [
-        (key_hash(topic, key.decode(errors="replace")), offset, 5)
+        (key_hash(topic, key), offset, 5)
         for offset, (topic, properties) in zip(offsets, messages, strict=True)
         for key in index_keys(properties)
     ]
