@@ -28,6 +28,7 @@ AROUND_S = 0.25  # On each side of the moment.
 AFTER_S = 6  # The load goes on for this long, in which a deleted segment is freed.
 WATCH_S = 0.02
 PATIENCE_S = 300
+RETAINED_SENDS = 50_000  # Half of the smallest segment in use, which retention always leaves.
 CATCHING_UP = Shape("cold", "", 1, 8, PULLS.messages)  # A consumer with a pull out for each queue.
 
 
@@ -77,7 +78,7 @@ def retention(generator: LoadGenerator, cluster: LocalCluster) -> list[Disturban
         "Retention": lambda: (min((data / "commitlog").iterdir()), _deleted_bytes(broker.pids[0])),
         "A checkpoint": lambda: _changed_at(data / "derived"),
     }
-    return _around(generator, broker, signs, ["Retention"])
+    return _around(generator, broker, signs, ["Retention"], RETAINED_SENDS)
 
 
 def cold_backlog(generator: LoadGenerator, cluster: LocalCluster, seconds: float) -> Disturbance:
@@ -130,7 +131,11 @@ def time_seeding(cluster: LocalCluster) -> float:
 
 
 def _around(
-    generator: LoadGenerator, broker: Broker, signs: Mapping[str, Callable[[], object]], wanted: list[str]
+    generator: LoadGenerator,
+    broker: Broker,
+    signs: Mapping[str, Callable[[], object]],
+    wanted: list[str],
+    retained: int | None = None,
 ) -> list[Disturbance]:
     with _watching(signs, WATCH_S) as seen:
 
@@ -139,7 +144,7 @@ def _around(
                 raise BenchmarkError(f"these never came: {[title for title in wanted if not seen[title]]}")
             return all(seen[title] and seen[title][0] < time.perf_counter() - AFTER_S for title in wanted)
 
-        turn = generator.run(broker, PIPELINED, Sends(broker, USUAL), is_over)
+        turn = generator.run(broker, PIPELINED, Sends(broker, USUAL, retained=retained), is_over)
     near = {title: np.zeros(len(turn.answered_at), bool) for title in seen}
     for title, moments in seen.items():
         for moment in moments:

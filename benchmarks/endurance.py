@@ -9,7 +9,7 @@ from benchmarks.nodes import as_broker, run_kerolox
 from benchmarks.report import progress, say, spread, table, verdict
 
 TURNS = 60
-SETTINGS = {"store": {"segment_size": "256MiB", "retention_size": "1GiB"}}
+SETTINGS = {"store": {"segment_size": "256MiB", "retention_size": "4GiB"}}  # More than a turn writes.
 
 
 def measure(scratch: Path, seconds: float) -> None:

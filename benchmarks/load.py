@@ -112,8 +112,10 @@ class Traffic(Protocol):
 
 
 class Sends(SendFrames):
-    def __init__(self, broker: Broker, messages: Messages) -> None:
+    def __init__(self, broker: Broker, messages: Messages, *, retained: int | None = None) -> None:
+        """Where retention runs during a turn, only its last `retained` receipts can still be pulled."""
         super().__init__(messages, broker.access.secret)
+        self._retained = retained
         self._broker, self._messages = broker, messages
         self._stored_before = self._stored()
         self._proof = "recallHandle" if messages.timer else "queueOffset"
@@ -133,7 +135,8 @@ class Sends(SendFrames):
             return least <= self._stored() - self._stored_before <= most
 
         wait_for(f"the queues to grow by {least:,} messages", has_grown, 60, 0.01)
-        sample = dict([*self._receipts[:: accepted // RECEIPTS_CHECKED + 1], self._receipts[-1]])
+        kept = self._receipts[-(self._retained or accepted) :]
+        sample = dict([*kept[:: len(kept) // RECEIPTS_CHECKED + 1], kept[-1]])
         if messages.timer:
             for number, handle in sample.items():  # Only a pending timer can be recalled.
                 fields = {"topic": messages.place(number)[0], "recallHandle": handle}
