@@ -77,9 +77,9 @@ def place(segments: Segments, offset: int) -> str:
     return f"{segments.path_of(offset)}, at byte {offset % segments.size_bytes:,} (log offset {offset:,}),"
 
 
-def operations(chunk: Chunk, segment_size_bytes: int) -> Iterator[tuple[int, Operation]]:
+def operations(chunk: Chunk | Gap, segment_size_bytes: int) -> Iterator[tuple[int, Operation]]:
     """The state changes in a chunk, each with its record's log offset."""
-    if _STATE_TOPIC in chunk.data:
+    if isinstance(chunk, Chunk) and _STATE_TOPIC in chunk.data:
         for position, _, topic, *_ in heads(chunk, segment_size_bytes):
             if topic == _STATE_TOPIC:
                 for operation in decode_operations(body_of(chunk.data, position)):
@@ -100,9 +100,7 @@ class Ending:
         self.end = store.derived_end
         for piece in walk_store(store, "Reading the log behind the checkpoint", progress, self.end):
             self.end = piece.end
-            for offset, operation in (
-                operations(piece, store.segments.size_bytes) if isinstance(piece, Chunk) else ()
-            ):
+            for offset, operation in operations(piece, store.segments.size_bytes):
                 self.state.apply(operation)
                 if isinstance(operation, DropQueues):
                     self.dropped_at[operation.topic] = offset

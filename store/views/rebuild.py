@@ -123,15 +123,13 @@ class Rebuilder:
         try:
             await index.begin_rebuild(damage)
             offset = self._log.start
-            while offset < self._dispatcher.offset:
+            while index.damage and offset < self._dispatcher.offset:
                 chunk = await self._next_chunk(offset)
                 offset = chunk.end
                 keys = b"".join(scan.keys for scan in self._dispatcher.scanner.scan_all(chunk))
-                if is_last := offset >= self._dispatcher.offset:
+                if offset >= self._dispatcher.offset:
                     index.damage = None  # In the same turn, so that reput takes over without a gap.
                 await index.refill(keys)
-                if is_last:
-                    break
         except OSError as error:
             raise self._health.fail("rebuilding the index", error) from error
         index.damage = None
