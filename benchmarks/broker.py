@@ -11,14 +11,8 @@ from typing import NamedTuple, TypeVar
 
 from benchmarks.errors import BenchmarkError
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import (
-    PERM_READ,
-    PERM_WRITE,
-    PULL_HAS_FILTER,
-    PULL_MAY_WAIT,
-    RequestCode,
-    ResponseCode,
-)
+from kerolox.protocol.codes import PULL_HAS_FILTER, PULL_MAY_WAIT, RequestCode, ResponseCode
+from kerolox.protocol.flags import PERM_READ, PERM_WRITE
 from kerolox.protocol.frames import Command, FrameReader
 from kerolox.protocol.signature import sign
 

@@ -23,7 +23,8 @@ from kerolox.client.session import Session
 from kerolox.client.tail import follow
 from kerolox.client.tasks import finish_all, now, pauses
 from kerolox.client.transactions import Check, Transactions
-from kerolox.protocol.codes import PERM_READ, PERM_WRITE, RequestCode, ResponseCode
+from kerolox.protocol.codes import RequestCode, ResponseCode
+from kerolox.protocol.flags import PERM_READ, PERM_WRITE
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import TEMPLATE_TOPIC, TOOLS_GROUP
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import orjson
 
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import PERM_READ, PERM_WRITE
 from kerolox.protocol.errors import ProtocolError
+from kerolox.protocol.flags import PERM_READ, PERM_WRITE
 from kerolox.protocol.hashing import java_hash
 
 CLUSTER = ""  # In place of a topic: the route that lists every replica group and no queue.

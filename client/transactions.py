@@ -20,8 +20,9 @@ from kerolox.client.outgoing import Body, MessageOptions, compose
 from kerolox.client.presence import Presence
 from kerolox.client.session import Session
 from kerolox.client.tasks import DRAIN_POLL_S, Tasks, now
-from kerolox.protocol.codes import TRANSACTION_COMMIT, TRANSACTION_PREPARED, TRANSACTION_ROLLBACK, RequestCode
+from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.errors import KeroloxError
+from kerolox.protocol.flags import TRANSACTION_COMMIT, TRANSACTION_PREPARED, TRANSACTION_ROLLBACK
 from kerolox.protocol.frames import Command
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.record import decode_records

@@ -4,15 +4,15 @@ import asyncio
 from contextlib import closing, suppress
 from pathlib import Path
 
-from kerolox.node.broker.counters import Figures
+from kerolox.node.broker.counters import Counters
 from kerolox.store.host import Host
 
 INTERVAL_S = 2.0
 
 
 class DiskGauge:
-    def __init__(self, path: Path, host: Host, figures: Figures) -> None:
-        self._figures = figures
+    def __init__(self, path: Path, host: Host, counters: Counters) -> None:
+        self._counters = counters
         self.free_bytes: int | None = None
         self.total_bytes: int | None = None
         self._path = path
@@ -25,5 +25,5 @@ class DiskGauge:
                 with suppress(OSError):
                     sizes = await worker.run(lambda: (disk.free_bytes(path), disk.total_bytes(path)))
                     self.free_bytes, self.total_bytes = sizes
-                    self._figures.disk_used_share = 1 - sizes[0] / max(1, sizes[1])
+                    self._counters.disk_used_share = 1 - sizes[0] / max(1, sizes[1])
                 await asyncio.sleep(INTERVAL_S)

@@ -9,24 +9,24 @@ from dataclasses import replace
 from ssl import SSLContext
 from typing import Any, TypeVar
 
-from kerolox.node.broker.counters import Figures
-from kerolox.node.broker.errors import Refusal
-from kerolox.node.cluster.fan_out import gather
+from kerolox.node.broker.counters import Counters
+from kerolox.node.broker.errors import Unavailable
+from kerolox.node.broker.sends import Receipt, Send
+from kerolox.node.cluster.fan_out import fan_out
 from kerolox.node.cluster.id_lookup import Found
 from kerolox.node.cluster.layout import Layout
-from kerolox.node.cluster.member import Member
+from kerolox.node.cluster.router import Origin
 from kerolox.node.cluster.status import Insight, describe_cluster
 from kerolox.node.config.credentials import load_credentials
 from kerolox.node.config.model import ClusterConfig
-from kerolox.node.operations.requests import MAX_LIMIT, ListHazards, Question
-from kerolox.node.operations.results import HazardPage
+from kerolox.node.member import Member
+from kerolox.node.operations.requests import MAX_LIMIT, ListWarnings, Operation
+from kerolox.node.operations.results import WarningPage
 from kerolox.node.operations.warnings import single_disks
 from kerolox.node.remoting.connections import ClientConnection
 from kerolox.node.remoting.tls_listener import Factory, serving_tls
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import ResponseCode
 from kerolox.protocol.errors import KeroloxError
-from kerolox.protocol.frames import Command
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.record import Record
 from kerolox.replication.controller.orders import REMOVE, Order
@@ -106,34 +106,34 @@ class Node:
         found = await self.locate(message_id)
         return found.record if found else None
 
-    async def ask(self, question: Question[A], group: str | None = None) -> A:
+    async def ask(self, operation: Operation[A], group: str | None = None) -> A:
         """The masters answer, wherever they are: all of them, or that of one replica group."""
         member = self._running()
-        return await gather(member.groups, member.topic_tables, question, group)
+        return await fan_out(member.groups, member.topic_tables, operation, group)
 
-    async def send(self, request: Command, group: str | None = None) -> tuple[str, Command]:
-        """Returns the replica group that stored it, and its answer."""
-        return await self._running().spreader.send(request, group)
+    async def send(self, send: Send, group: str | None = None) -> tuple[str, Receipt]:
+        """Returns the replica group that stored it, and its receipt."""
+        return await self._running().balancer.send(send, group)
 
-    async def warnings(self) -> HazardPage:
+    async def warnings(self) -> WarningPage:
         """The first thousand or so."""
-        found = await self.ask(ListHazards(limit=MAX_LIMIT))
+        found = await self.ask(ListWarnings(limit=MAX_LIMIT))
         found.warnings[:0] = single_disks(self.cluster_view())
         while found.next and len(found.warnings) < MAX_LIMIT:
-            page = await self.ask(ListHazards(limit=MAX_LIMIT, cursor=found.next))
+            page = await self.ask(ListWarnings(limit=MAX_LIMIT, cursor=found.next))
             found.warnings += page.warnings
             found.next, found.unreachable = page.next, found.unreachable or page.unreachable
         return found
 
-    def figures(self) -> Figures:
+    def counters(self) -> Counters:
         if self.member is None:
-            return Figures()
-        board = self.member.board
-        board.figures.connections = sum(line.from_client for line in board.lines)
-        return board.figures
+            return Counters()
+        router = self.member.router
+        router.counters.connections = router.count(Origin.CLIENT)
+        return router.counters
 
     async def switch_over(self, group: str, to: str, *, dry_run: bool = False) -> None:
-        await self._running().operator.switch_over(group, to, dry_run=dry_run)
+        await self._running().masters.switch_over(group, to, dry_run=dry_run)
 
     async def take_step(self, order: Order) -> str:
         """Remove a node, or force a step. Returns what that does, and raises StepRefused."""
@@ -160,7 +160,7 @@ class Node:
 
     def _running(self) -> Member:
         if self.member is None:
-            raise Refusal(ResponseCode.SERVICE_NOT_AVAILABLE, "starting", _STARTING, "Retry in a moment")
+            raise Unavailable("starting", _STARTING, "Retry in a moment")
         return self.member
 
     async def _serve(self, resources: AsyncExitStack) -> None:
@@ -177,13 +177,20 @@ class Node:
         failure: asyncio.Future[StoreError] = asyncio.get_running_loop().create_future()
         store.on_failure = lambda error: None if failure.done() else failure.set_result(error)
 
-        member = Member(self.layout, config.name, self.credentials, store, store_address, self._host)
-        member.on_removed = self._stop_as_removed
+        member = Member(
+            self.layout,
+            config.name,
+            self.credentials,
+            store,
+            store_address,
+            self._host,
+            self._stop_as_removed,
+        )
         resources.callback(member.close)
         if (descriptors := os.sysconf("SC_OPEN_MAX")) > 0:
-            member.board.fit_descriptors(descriptors)
+            member.router.fit_descriptors(descriptors)
         await member.load()
-        await listen(resources, lambda: ClientConnection(member.board), config.client, "client", tls)
+        await listen(resources, lambda: ClientConnection(member.remoting), config.client, "client", tls)
         if config.peer:
             await listen(resources, member.peers.protocol, config.peer, "peer", tls)
         async with asyncio.TaskGroup() as tasks:

@@ -1,4 +1,4 @@
-"""The numbers of the Remoting protocol: request codes, response codes and bit flags."""
+"""The numbers of the Remoting protocol: request codes, response codes and a pull's flags."""
 
 from enum import IntEnum
 
@@ -89,24 +89,7 @@ UNKNOWN = "unknown"
 # Kerolox adds this header field to an OFFSET_MOVED that an operator has caused.
 SEEK = "seek"
 
-# A topic's permission bits.
-PERM_INHERIT = 1
-PERM_WRITE = 2
-PERM_READ = 4
-
 # A pull's `sysFlag` bits.
 PULL_COMMITS = 1
 PULL_MAY_WAIT = 2
 PULL_HAS_FILTER = 4
-
-# A record's `sysFlag` bits.
-COMPRESSED = 0x1
-MULTI_TAG = 0x2
-TRANSACTION_MASK = 0xC
-TRANSACTION_PREPARED = 0x4
-TRANSACTION_COMMIT = 0x8
-TRANSACTION_ROLLBACK = 0xC
-BORN_HOST_V6 = 0x10
-STORE_HOST_V6 = 0x20
-INNER_BATCH_MASK = 0xC0
-CODEC_MASK = 0x700

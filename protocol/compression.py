@@ -8,8 +8,8 @@ import sys
 from lz4.frame import LZ4FrameDecompressor  # type: ignore[import-untyped]
 from zlib_ng import zlib_ng
 
-from kerolox.protocol.codes import CODEC_MASK, COMPRESSED
 from kerolox.protocol.errors import KeroloxError
+from kerolox.protocol.flags import CODEC_MASK, COMPRESSED
 
 if sys.version_info >= (3, 14):
     from compression import zstd

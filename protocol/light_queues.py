@@ -6,7 +6,7 @@ offset in each, in INNER_MULTI_QUEUE_OFFSET. So light queues are derived from th
 
 from collections.abc import Mapping
 
-from kerolox.protocol.limits import topic_name_fault
+from kerolox.protocol.limits import NameFault, topic_name_fault
 
 LIGHT_PREFIX = "%LMQ%"
 MULTI_DISPATCH = "INNER_MULTI_DISPATCH"
@@ -19,10 +19,10 @@ def light_names(listed: str) -> list[str]:
     return list(dict.fromkeys(filter(None, listed.split(","))))
 
 
-def light_name_fault(name: str) -> str | None:
+def light_name_fault(name: str) -> NameFault | None:
     if name.startswith(LIGHT_PREFIX) and name != LIGHT_PREFIX:
         return topic_name_fault(name)
-    return f"{name[:140]!r} is not a light queue's name; write {LIGHT_PREFIX} and then a name"
+    return NameFault(f"{name[:140]!r} is not a light queue's name", f"write {LIGHT_PREFIX} and then a name")
 
 
 def light_offset(properties: Mapping[str, str], name: str) -> int | None:

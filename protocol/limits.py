@@ -19,18 +19,30 @@ TOOLS_GROUP = "TOOLS_CONSUMER"  # A pull must name a group. RocketMQ keeps this 
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9%|_-]+")
 
 
-def topic_name_fault(name: str) -> str | None:
+class NameFault(str):
+    """What is wrong with a name, as one sentence whose two parts can also be had apart."""
+
+    cause: str
+    remedy: str
+
+    def __new__(cls, cause: str, remedy: str) -> "NameFault":
+        fault = super().__new__(cls, f"{cause}; {remedy}")
+        fault.cause, fault.remedy = cause, remedy[0].upper() + remedy[1:]
+        return fault
+
+
+def topic_name_fault(name: str) -> NameFault | None:
     """Say what is wrong with a topic's name, if anything. A legal name is safe as a folder's name."""
     return _name_fault("topic", name, MAX_TOPIC_LENGTH)
 
 
-def group_name_fault(name: str) -> str | None:
+def group_name_fault(name: str) -> NameFault | None:
     return _name_fault("group", name, MAX_GROUP_LENGTH)
 
 
-def _name_fault(kind: str, name: str, max_length: int) -> str | None:
+def _name_fault(kind: str, name: str, max_length: int) -> NameFault | None:
     if len(name) > max_length:
-        return f"the {kind} name has {len(name):,} characters; use at most {max_length}"
+        return NameFault(f"the {kind} name has {len(name):,} characters", f"use at most {max_length}")
     if not _LEGAL_NAME.fullmatch(name):
-        return f"{name!r} is not a legal {kind} name; use letters, digits, '%', '|', '_' and '-'"
+        return NameFault(f"{name!r} is not a legal {kind} name", "use letters, digits, '%', '|', '_' and '-'")
     return None

@@ -12,7 +12,7 @@ from typing import Any
 
 from kerolox.protocol.batch import ItemCursor
 from kerolox.protocol.buffers import Builder, Bytes
-from kerolox.protocol.codes import BORN_HOST_V6, STORE_HOST_V6
+from kerolox.protocol.flags import BORN_HOST_V6, STORE_HOST_V6
 from kerolox.protocol.properties import CHECKSUM
 
 MAGIC_V1 = 0xDAA320A7

@@ -11,7 +11,7 @@ from random import Random
 
 import orjson
 
-from kerolox.protocol import codes
+from kerolox.protocol import codes, flags
 from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE_TOPIC
@@ -34,7 +34,7 @@ _SEND_BACK_SHARE = 0.25
 _LONG_POLL_MS = 700
 _PAUSE_S = 0.05
 _ARRIVE_WITHIN_S = 6.0  # Once every node takes sends again. The longest wait is 1 s.
-_VERDICTS = {"commit": codes.TRANSACTION_COMMIT, "roll back": codes.TRANSACTION_ROLLBACK}
+_VERDICTS = {"commit": flags.TRANSACTION_COMMIT, "roll back": flags.TRANSACTION_ROLLBACK}
 # After one of these, to ask again would change nothing.
 _FINAL_ERRORS = ("already_delivered", "already_rolled_back", "not_pending", "no_such_message")
 
@@ -159,7 +159,7 @@ class WaitWorkload:
             wait_ms = self._random.randint(1, _MAX_TIMER_MS) if kind == "timer" else _DISTANT_MS
             properties["TIMER_DELAY_MS"] = str(wait_ms)
         fields = {"a": GROUP, "b": WAIT_TOPIC, "c": TEMPLATE_TOPIC, "d": "1", "e": "0", "g": "0", "h": "0"}
-        fields["f"] = str(codes.TRANSACTION_PREPARED if kind == "transaction" else 0)
+        fields["f"] = str(flags.TRANSACTION_PREPARED if kind == "transaction" else 0)
         fields["i"] = encode_properties(properties).decode()
         wait = self._waits.asked[WaitKey(serial)] = Wait(kind, WAIT_TOPIC, self._now() + wait_ms / 1000)
         wait.outcome, response = await prober.request(

@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from aiohttp import web
 
 from kerolox.admin.http import access, balancer, console, limits, metrics
-from kerolox.admin.http.replies import NODE, ApiError, explain_errors, json_reply
+from kerolox.admin.http.errors import BadRequest
+from kerolox.admin.http.replies import NODE, error_reply, explain_errors
 from kerolox.admin.http.routes import API
 from kerolox.node.node import Node, listen
 from kerolox.protocol.address import Address
@@ -61,6 +62,6 @@ class _Connection(web.RequestHandler):
             return super().handle_error(request, status, exc, message)
         cause = "the request is not valid HTTP, or one of its lines is too long"
         remedy = "look for a stray line end in a header, as after a token that was read from a file"
-        reply = json_reply(ApiError(400, "malformed_request", cause, remedy).body, 400)
+        reply = error_reply(BadRequest("malformed_request", cause, remedy))
         reply.force_close()
         return reply

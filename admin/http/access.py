@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
-from kerolox.admin.http.replies import NODE, ApiError, json_reply
+from kerolox.admin.http.errors import Forbidden, Unauthorized
+from kerolox.admin.http.replies import NODE, READING_METHODS, json_reply
 from kerolox.node.config.values import is_loopback
 from kerolox.protocol.address import Address
 
 PUBLIC_ROUTES = ("/healthz", "/readyz", "/servingz", "/v1/session", "/", "/console")
-READING_METHODS = (hdrs.METH_GET, hdrs.METH_HEAD)
 
 
 async def session(request: web.Request) -> web.Response:
@@ -27,10 +27,10 @@ async def session(request: web.Request) -> web.Response:
 async def check_access(request: web.Request, handler: Handler) -> web.StreamResponse:
     if not request.app[NODE].credentials.tokens and _names_foreign_host(request):
         cause = "this port has no tokens, so it answers only to localhost, and the Host header is another"
-        raise ApiError(403, "foreign_host", cause, "use 127.0.0.1, or set full_token under [access]")
+        raise Forbidden("foreign_host", cause, "use 127.0.0.1, or set full_token under [access]")
     if _comes_from_other_origin(request):
         cause = "a web page of another origin sent this request"
-        raise ApiError(403, "foreign_origin", cause, "use this node's own console, or call from a server")
+        raise Forbidden("foreign_origin", cause, "use this node's own console, or call from a server")
     if not _is_public(request):
         _check_token(request)
     return await handler(request)
@@ -40,12 +40,12 @@ def _check_token(request: web.Request) -> None:
     access = _access(request)
     if access is None and hdrs.AUTHORIZATION not in request.headers:
         remedy = "send Authorization: Bearer TOKEN; the command line takes --token or KEROLOX_TOKEN"
-        raise ApiError(401, "token_required", "this node needs a token", remedy)
+        raise Unauthorized("token_required", "this node needs a token", remedy)
     if access is None:
         remedy = "send Authorization: Bearer TOKEN, with its full_token or read_token"
-        raise ApiError(401, "wrong_token", "this node does not know that token", remedy)
+        raise Unauthorized("wrong_token", "this node does not know that token", remedy)
     if access != "full" and request.method not in READING_METHODS:
-        raise ApiError(403, "read_only_token", "this token may only read", "use the full token")
+        raise Forbidden("read_only_token", "this token may only read", "use the full token")
 
 
 def _access(request: web.Request) -> str | None:

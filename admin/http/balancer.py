@@ -12,7 +12,8 @@ from typing import Any
 from aiohttp import web
 
 from kerolox.admin.http.cluster import Probe
-from kerolox.admin.http.replies import NODE, ApiError
+from kerolox.admin.http.errors import NotReady
+from kerolox.admin.http.replies import NODE
 
 GRACE_S = 1.5  # Longer than a node is unready while a silent master is replaced.
 
@@ -31,7 +32,7 @@ async def serving(request: web.Request) -> Probe:
     if reason is None or _is_so_on_every_node(reason, node.cluster_view()):
         last_pass.at = now
     elif now > last_pass.at + GRACE_S:
-        raise ApiError(503, "not_ready", reason, "send clients to another node")
+        raise NotReady("not_ready", reason, "send clients to another node")
     return Probe("ready")
 
 

@@ -6,10 +6,11 @@ from aiohttp import web
 from msgspec import Meta, Struct, field
 
 from kerolox.admin.health import judge
-from kerolox.admin.http.replies import ApiError, started_node
+from kerolox.admin.http.errors import BadRequest, Conflict, NotReady
+from kerolox.admin.http.replies import error_reply, started_node
 from kerolox.node.broker.errors import Refusal
 from kerolox.node.operations.requests import DryRun
-from kerolox.node.operations.results import Answer, Hazard
+from kerolox.node.operations.results import ClusterResult, ClusterWarning
 from kerolox.replication.controller.orders import ELECT, RECOVER, REMOVE, Order, StepInDoubt
 from kerolox.replication.controller.steps import StepRefused
 
@@ -141,8 +142,8 @@ class Step(Struct):
     done: bool
 
 
-class Warnings(Answer):
-    warnings: list[Hazard]
+class Warnings(ClusterResult):
+    warnings: list[ClusterWarning]
 
 
 async def alive(request: web.Request) -> Probe:
@@ -151,7 +152,7 @@ async def alive(request: web.Request) -> Probe:
 
 async def ready(request: web.Request) -> Probe:
     if reason := started_node(request).unready_reason():
-        raise ApiError(503, "not_ready", reason, "wait, or run `kerolox cluster status` to see what is down")
+        raise NotReady("not_ready", reason, "wait, or run `kerolox cluster status` to see what is down")
     return Probe("ready")
 
 
@@ -165,7 +166,7 @@ async def warnings(request: web.Request, nothing: Nothing) -> Warnings:
     return Warnings(found.warnings, unreachable=found.unreachable)
 
 
-async def switch_over(request: web.Request, order: Switchover) -> Switched:
+async def switch_over(request: web.Request, order: Switchover) -> Switched | web.Response:
     node = started_node(request)
 
     def mastership() -> tuple[str | None, int]:
@@ -176,7 +177,7 @@ async def switch_over(request: web.Request, order: Switchover) -> Switched:
     try:
         await node.switch_over(order.group, order.to, dry_run=order.dry_run)
     except Refusal as refusal:  # It stores nothing, so it has no outcome.
-        raise ApiError.from_refusal(refusal) from None
+        return error_reply(refusal)
     epoch = old_epoch + (order.to != old_master) if order.dry_run else mastership()[1]
     return Switched(order.group, old_master, order.to, epoch)
 
@@ -196,10 +197,10 @@ async def recover(request: web.Request, order: Recover) -> Step:
 async def _take(request: web.Request, order: Order, is_meant: bool = True) -> Step:
     if not is_meant:
         cause = "this step may lose acknowledged messages"
-        raise ApiError(400, "force_required", cause, "set force to true if you mean it")
+        raise BadRequest("force_required", cause, "set force to true if you mean it")
     try:
         return Step(await started_node(request).take_step(order), done=not order.dry_run)
     except StepInDoubt as doubt:
-        raise ApiError(503, "step_in_doubt", doubt.cause, doubt.remedy) from None
+        raise NotReady("step_in_doubt", doubt.cause, doubt.remedy) from None
     except StepRefused as refusal:
-        raise ApiError(409, "step_refused", refusal.cause, refusal.remedy) from None
+        raise Conflict("step_refused", refusal.cause, refusal.remedy) from None

@@ -13,9 +13,9 @@ from kerolox.admin.traces import Story, TraceEvent
 from kerolox.client import Message, UnreadableBody
 from kerolox.node.cluster.id_lookup import Found
 from kerolox.node.node import Node
-from kerolox.node.operations import requests as questions
+from kerolox.node.operations import requests
 from kerolox.node.operations.copies import origin_of
-from kerolox.node.operations.results import Answer, FatePage, ParkedState
+from kerolox.node.operations.results import ClusterResult, FatePage, ParkedState
 from kerolox.protocol.address import Address
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, TRACE_TOPIC, group_name_fault
 from kerolox.protocol.message_id import MessageId
@@ -30,8 +30,8 @@ KindName = Literal["timer", "delay", "retry", "half"]
 
 class FatesById(Struct):
     id: IdText
-    limit: questions.Limit = questions.DEFAULT_LIMIT
-    cursor: questions.Cursor = ""
+    limit: requests.Limit = requests.DEFAULT_LIMIT
+    cursor: requests.Cursor = ""
 
 
 class ParkedView(ParkedState):
@@ -49,23 +49,21 @@ class TraceById(Struct):
     id: IdText
 
 
-class Trace(Answer):
+class Trace(ClusterResult):
     events: list[TraceEvent]
     cut_short: bool
 
 
-async def fates(request: web.Request, asked: FatesById) -> Fates:
+async def fates(request: web.Request, params: FatesById) -> Fates:
     """A parked message has the fates of its delivered copy, once there is one."""
-    node, found = started_node(request), await require_message(request, asked.id)
+    node, found = started_node(request), await require_message(request, params.id)
     if not (parked := Parked.of(found.record)):
-        return await _fates(node, found, asked)
+        return await _fates(node, found, params)
     message, group = parked.message, found.replica_group
-    question = questions.FollowParked(
-        ticket=parked.ticket, unique_key=message.unique_key, topic=message.topic
-    )
-    now = await node.ask(question, group)
+    follow = requests.FollowParked(ticket=parked.ticket, unique_key=message.unique_key, topic=message.topic)
+    now = await node.ask(follow, group)
     delivered = await node.locate(MessageId.parse(now.delivered_id)) if now.delivered_id else None
-    page = await _fates(node, delivered, asked) if delivered else Fates([], None)
+    page = await _fates(node, delivered, params) if delivered else Fates([], None)
     kind = cast(KindName, parked.kind.name.lower())
     page.parked = ParkedView(
         now.state, now.due_ms, now.delivered_id, kind, message.topic, group, message.queue_id
@@ -73,38 +71,38 @@ async def fates(request: web.Request, asked: FatesById) -> Fates:
     return page
 
 
-async def _fates(node: Node, found: Found, asked: FatesById) -> Fates:
+async def _fates(node: Node, found: Found, params: FatesById) -> Fates:
     record = found.record
-    question = questions.ListFates(
+    listing = requests.ListFates(
         topic=record.topic,
         queue=record.queue_id,
         queue_offset=record.queue_offset,
         tag=record.tag,
-        limit=asked.limit,
-        cursor=asked.cursor,
+        limit=params.limit,
+        cursor=params.cursor,
     )
-    page = await node.ask(question, found.replica_group)
+    page = await node.ask(listing, found.replica_group)
     rows = {row.group: row for row in page.groups}
     groups = list(rows)
     owner = record.topic.removeprefix(DEAD_LETTER_PREFIX)
-    if owner != record.topic and not asked.cursor and not group_name_fault(owner):
+    if owner != record.topic and not params.cursor and not group_name_fault(owner):
         groups.append(owner)  # It does not read its dead letters, but their story is its own.
-    retried = await node.ask(questions.FindRetries(origin=origin_of(record), groups=groups))
+    retried = await node.ask(requests.FindRetries(origin=origin_of(record), groups=groups))
     rows |= {row.group: row for row in retried.groups}
     return Fates(list(rows.values()), page.next, unreachable=retried.unreachable)
 
 
-async def trace(request: web.Request, asked: TraceById) -> Trace:
+async def trace(request: web.Request, params: TraceById) -> Trace:
     """A client that has no unique id for a message traces it by its offsetMsgId."""
-    record = (await require_message(request, asked.id)).record
+    record = (await require_message(request, params.id)).record
     key = record.unique_key or str(record.id)
     story, loop = Story(key), asyncio.get_running_loop()
     unreachable: set[str] = set()
     cursor: str | None = None if " " in key else ""  # No key holds a space.
     room, ends_at = MAX_TRACE_RECORDS, loop.time() + MAX_TRACE_S
     while cursor is not None and room > 0 and not story.is_cut_short and loop.time() < ends_at:
-        question = questions.ListMessages(topic=TRACE_TOPIC, key=key, limit=room, cursor=cursor)
-        page = await started_node(request).ask(question)
+        listing = requests.ListMessages(topic=TRACE_TOPIC, key=key, limit=room, cursor=cursor)
+        page = await started_node(request).ask(listing)
         for data in page.records:
             if loop.time() > ends_at:
                 story.is_cut_short = True

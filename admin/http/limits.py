@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from aiohttp import web
 
-from kerolox.admin.http.replies import ApiError
+from kerolox.admin.http.errors import BadRequest, BodyTooLarge, NotReady
 
 MAX_REQUESTS = 128
 MAX_CONNECTIONS = 192  # Well within the file descriptors that client connections leave free.
@@ -59,12 +59,12 @@ async def read_body(request: web.Request, max_bytes: int) -> bytearray:
                 body += chunk
                 if len(body) > max_bytes:
                     cause = f"the request's body is over {max_bytes:,} bytes"
-                    raise ApiError(413, "too_large", cause, "send less at once")
+                    raise BodyTooLarge("too_large", cause, "send less at once")
     except (TimeoutError, ConnectionError, web.RequestPayloadError):
         cause = "the request's body did not arrive whole and readable"
-        raise ApiError(400, "malformed_body", cause, "send it again, with no Content-Encoding") from None
+        raise BadRequest("malformed_body", cause, "send it again, with no Content-Encoding") from None
     return body
 
 
-def _busy(cause: str) -> ApiError:
-    return ApiError(503, "busy", cause, "make fewer at once, or ask another node")
+def _busy(cause: str) -> NotReady:
+    return NotReady("busy", cause, "make fewer at once, or ask another node")

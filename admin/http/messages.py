@@ -10,22 +10,24 @@ import msgspec
 from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from kerolox.admin.http.errors import BadRequest, NotFound
 from kerolox.admin.http.limits import LOAD
-from kerolox.admin.http.replies import JSON_HEADERS, ApiError, json_reply, started_node
+from kerolox.admin.http.replies import JSON_HEADERS, json_reply, started_node
 from kerolox.client import Message, UnreadableBody
-from kerolox.node.broker.errors import Refusal
+from kerolox.node.broker.errors import Refusal, quoted
 from kerolox.node.cluster.id_lookup import Found
 from kerolox.node.cluster.replica_groups import UNREACHABLE
-from kerolox.node.operations import requests as questions
-from kerolox.node.operations.results import Answer, RecordPage
-from kerolox.protocol.codes import COMPRESSED
+from kerolox.node.operations import requests
+from kerolox.node.operations.results import ClusterResult, RecordPage
 from kerolox.protocol.errors import ProtocolError
+from kerolox.protocol.flags import COMPRESSED
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.record import Record, decode_records
 
 WRITE_BYTES = 16 * 1024  # A page goes out in pieces of this size, with a turn for the loop after each.
 
-IdText = Annotated[str, Meta(description="Give the offsetMsgId that the send returned: 32 or 56 hex digits")]
+_ID_REMEDY = "Give the offsetMsgId that the send returned: 32 or 56 hex digits"
+IdText = Annotated[str, Meta(description=_ID_REMEDY)]
 
 
 class MessageView(Struct):
@@ -45,77 +47,76 @@ class MessageView(Struct):
     body_error: str | UnsetType = UNSET
 
 
-class MessagePage(Answer):
+class MessagePage(ClusterResult):
     messages: list[MessageView]
     next: str | None
 
 
 class ById(Struct):
     id: IdText
-    max_body_bytes: questions.BodyLimit | UnsetType = UNSET
+    max_body_bytes: requests.BodyLimit | UnsetType = UNSET
 
 
-async def by_id(request: web.Request, asked: ById) -> web.StreamResponse:
-    group, record, _ = await require_message(request, asked.id)
-    reply = json_reply(await _describe(group, record, asked.max_body_bytes))
+async def by_id(request: web.Request, params: ById) -> web.StreamResponse:
+    group, record, _ = await require_message(request, params.id)
+    reply = json_reply(await _describe(group, record, params.max_body_bytes))
     await reply.prepare(request)  # Within our turn, which bounds the memory of those that read slowly.
     await reply.write_eof()
     return reply
 
 
-async def find(request: web.Request, question: questions.ListMessages) -> web.StreamResponse:
-    return await stream_page(request, await started_node(request).ask(question), question)
+async def find(request: web.Request, params: requests.ListMessages) -> web.StreamResponse:
+    return await stream_page(request, await started_node(request).ask(params), params)
 
 
-async def search(request: web.Request, question: questions.Search) -> web.StreamResponse:
+async def search(request: web.Request, params: requests.Search) -> web.StreamResponse:
     node = started_node(request)
     try:
-        message_id = MessageId.parse(question.q.strip())
+        message_id = MessageId.parse(params.q.strip())
     except ProtocolError:
         message_id = None
     found = None
     try:
-        found = await node.locate(message_id) if message_id and not question.cursor else None
+        found = await node.locate(message_id) if message_id and not params.cursor else None
     except Refusal as refusal:  # A unique id looks the same. The page below names the group that is out.
         if refusal.error != UNREACHABLE:
             raise
-    if found and question.topic in (found.record.topic, UNSET):
+    if found and params.topic in (found.record.topic, UNSET):
         page = RecordPage([found.data], None, replica_groups=[found.replica_group])
-        return await stream_page(request, page, question)
-    return await stream_page(request, await node.ask(question), question)
+        return await stream_page(request, page, params)
+    return await stream_page(request, await node.ask(params), params)
 
 
-async def tail(request: web.Request, question: questions.Tail) -> web.StreamResponse:
-    """A master holds a question only for a moment, so a longer wait takes several."""
+async def tail(request: web.Request, params: requests.Tail) -> web.StreamResponse:
+    """A master holds a tail only for a moment, so a longer wait takes several."""
     loop = asyncio.get_running_loop()
-    due = loop.time() + question.wait_ms / 1000
+    due = loop.time() + params.wait_ms / 1000
     while True:
-        page = await started_node(request).ask(question)
+        page = await started_node(request).ask(params)
         wait_ms = int((due - loop.time()) * 1000)
         if page.records or wait_ms <= 0 or request.transport is None:
             break
-        question = msgspec.structs.replace(question, cursor=page.next, wait_ms=wait_ms)
+        params = msgspec.structs.replace(params, cursor=page.next, wait_ms=wait_ms)
     async with request.app[LOAD].turn():
-        return await stream_page(request, page, question)
+        return await stream_page(request, page, params)
 
 
 async def require_message(request: web.Request, text: str) -> Found:
     try:
         message_id = MessageId.parse(text)
-    except ProtocolError as error:
-        cause, _, remedy = str(error).rpartition("; ")
-        raise ApiError(400, "malformed_id", cause, remedy) from None
+    except ProtocolError:
+        raise BadRequest("malformed_id", f"{quoted(text)} is not an offsetMsgId", _ID_REMEDY) from None
     found = await started_node(request).locate(message_id)
     if found is None:
         remedy = "give the offsetMsgId and not the unique id; an old message may have passed its retention"
-        raise ApiError(404, "no_such_message", f"no message has the id {message_id}", remedy)
+        raise NotFound("no_such_message", f"no message has the id {message_id}", remedy)
     return found
 
 
 async def stream_page(
     request: web.Request,
     page: RecordPage,
-    asked: questions.Listing,
+    params: requests.Listing,
     more_fields: Callable[[str, Record], dict[str, Any]] = lambda group, record: {},
 ) -> web.StreamResponse:
     """Only one expanded body is in memory at a time, however well the page compresses."""
@@ -125,7 +126,7 @@ async def stream_page(
         pending = b'{"messages":['
         for position, (group, data) in enumerate(zip(page.replica_groups, page.records, strict=True)):
             (record,) = decode_records(data)
-            fields = await _describe(group, record, asked.max_body_bytes)
+            fields = await _describe(group, record, params.max_body_bytes)
             described = msgspec.json.encode(fields | more_fields(group, record))
             pending += b"," + described if position else described
             if len(pending) >= WRITE_BYTES:

@@ -1,6 +1,6 @@
 """GET /metrics, in Prometheus's text format. Everything is gathered at the scrape, so sends pay nothing.
 
-A node's own figures never wait. Those of topics and groups come from the master, on every node alike,
+A node's own metrics never wait. Those of topics and groups come from the master, on every node alike,
 and are left out if it does not answer in time: an outage is when the rest is needed most.
 """
 
@@ -18,10 +18,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from kerolox.admin.health import judge, outages_of
 from kerolox.admin.http.replies import started_node
-from kerolox.node.broker.counters import LATENCY_BOUNDS_S, Figures
+from kerolox.node.broker.counters import LATENCY_BOUNDS_S, Counters
 from kerolox.node.node import Node
 from kerolox.node.operations.requests import MAX_LIMIT, ListGroups, ListTopics
-from kerolox.node.operations.results import GroupSummary, Hazard, TopicSummary
+from kerolox.node.operations.results import ClusterWarning, GroupSummary, TopicSummary
 from kerolox.protocol.errors import KeroloxError
 from kerolox.store.log.parked_records import Kind
 
@@ -35,17 +35,17 @@ Series = Iterable[tuple[Iterable[str], float | None]]
 @dataclass
 class Scrape:
     view: Mapping[str, Any]
-    figures: Figures
+    counters: Counters
     ready: bool
     waiting: list[int]  # By kind.
     topics: list[TopicSummary] = field(default_factory=list)
     groups: list[GroupSummary] = field(default_factory=list)
-    warnings: list[Hazard] | None = None
+    warnings: list[ClusterWarning] | None = None
     complete: bool = False
 
     def collect(self) -> Iterator[Metric]:
         yield from ProcessCollector(registry=None).collect()
-        yield from _of_traffic(self.figures)
+        yield from _of_traffic(self.counters)
         yield from _of_node(self.view, self.ready)
         waiting = (([kind.name.lower()], count) for kind, count in zip(Kind, self.waiting, strict=False))
         yield _gauges("waiting_messages", "Messages that wait in this replica's log.", ["kind"], waiting)
@@ -56,7 +56,7 @@ class Scrape:
 async def scrape(request: web.Request) -> web.Response:
     node = started_node(request)
     waiting = list(node.store.parked.counts) if node.store else []
-    found = Scrape(node.cluster_view(), node.figures(), node.unready_reason() is None, waiting)
+    found = Scrape(node.cluster_view(), node.counters(), node.unready_reason() is None, waiting)
     with suppress(KeroloxError, TimeoutError):
         async with asyncio.timeout(MASTER_TIMEOUT_S):
             await _ask_master(node, found)
@@ -94,24 +94,24 @@ def _gauges(name: str, meaning: str, labels: list[str], series: Series) -> Metri
     return family
 
 
-def _of_traffic(figures: Figures) -> Iterator[Metric]:
+def _of_traffic(counters: Counters) -> Iterator[Metric]:
     for name, meaning, value in (
-        ("sent_messages", "Messages stored while this node was master.", figures.sent_messages),
-        ("sent_bytes", "Bytes appended to the log while this node was master.", figures.sent_bytes),
-        ("delivered_messages", "Messages that this node gave to pulls.", figures.delivered_messages),
-        ("delivered_bytes", "Bytes that this node gave to pulls.", figures.delivered_bytes),
+        ("sent_messages", "Messages stored while this node was master.", counters.sent_messages),
+        ("sent_bytes", "Bytes appended to the log while this node was master.", counters.sent_bytes),
+        ("delivered_messages", "Messages that this node gave to pulls.", counters.delivered_messages),
+        ("delivered_bytes", "Bytes that this node gave to pulls.", counters.delivered_bytes),
     ):
         yield CounterMetricFamily(f"kerolox_{name}", meaning, value)
     refusals = CounterMetricFamily("kerolox_refusals", "Requests answered with an error.", labels=["error"])
-    for error, count in sorted(figures.refusals.items()):
+    for error, count in sorted(counters.refusals.items()):
         refusals.add_metric([error], count)
     yield refusals
     buckets = list(
-        zip([*map(str, LATENCY_BOUNDS_S), "+Inf"], accumulate(figures.latency_counts), strict=True)
+        zip([*map(str, LATENCY_BOUNDS_S), "+Inf"], accumulate(counters.latency_counts), strict=True)
     )
     meaning = "From arrival to acknowledgement, of the oldest send in each batch."
-    yield HistogramMetricFamily("kerolox_send_latency_seconds", meaning, buckets, figures.latency_sum_s)
-    yield _gauge("connections", "Clients connected to this node.", figures.connections)
+    yield HistogramMetricFamily("kerolox_send_latency_seconds", meaning, buckets, counters.latency_sum_s)
+    yield _gauge("connections", "Clients connected to this node.", counters.connections)
 
 
 def _of_node(view: Mapping[str, Any], ready: bool) -> Iterator[Metric]:

@@ -11,13 +11,14 @@ from kerolox.admin.http.replies import Error
 from kerolox.admin.http.route import Route, describe_field
 
 _MEANINGS = {
-    400: "The request is wrong",
+    400: "The request is wrong, whether this node or the master finds that",
     401: "The token is missing or wrong",
     403: "The token may only read, or the request comes from another origin",
     404: "Something that the request names does not exist",
     409: "The cluster's state does not allow it",
     413: "The body is too large",
-    503: "It cannot be done now",
+    500: "The node met a bug of its own",
+    503: "It cannot be done now. The request itself may be sound",
 }
 
 
@@ -48,7 +49,7 @@ def _operation(route: Route, schema_of: dict[int, dict[str, Any]]) -> dict[str, 
         return {"content": {"application/json": {"schema": schema_of[id(kind)]}}}
 
     is_public = route.path in PUBLIC_ROUTES
-    errors = {403, *route.errors, *(() if is_public else (401,)), *((400, 503) if route.takes else ())}
+    errors = {403, 500, *route.errors, *(() if is_public else (401,)), *((400, 503) if route.takes else ())}
     errors |= {413} if route.body else set()
     words = route.path.removeprefix("/v1").replace(".", "/").split("/")
     operation: dict[str, Any] = {

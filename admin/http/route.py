@@ -17,11 +17,11 @@ from msgspec import Struct, inspect
 from msgspec.structs import FieldInfo
 
 from kerolox.admin.http import limits
-from kerolox.admin.http.replies import ApiError, json_reply
+from kerolox.admin.http.errors import BadRequest
+from kerolox.admin.http.replies import json_reply
 from kerolox.node.broker.errors import quoted
 
 _WHOLE_NUMBER = re.compile("-?[0-9]{1,20}")
-_PLACE_OF_FAULT = re.compile(r" - at `\$\.?(.*)`$")
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Route:
             values = self._read_parameters(request)
             async with load.turn() if self.is_bulky else nullcontext():
                 if self.body:
-                    values |= msgspec.structs.asdict(await self._read_body(request, self.body))
+                    values |= await self._read_body(request)
                 return self._reply(await self.serve(request, self.takes(**values)))
 
     def _reply(self, answer: object) -> web.StreamResponse:
@@ -103,26 +103,30 @@ class Route:
                 raise _invalid(f"{name} is missing", describe_field(field))
         return values
 
-    async def _read_body(self, request: web.Request, kind: type[Struct]) -> Struct:
+    async def _read_body(self, request: web.Request) -> dict[str, Any]:
+        """Field by field, so that an error can name one and give its description as the remedy."""
         max_bytes = limits.MAX_SEND_BODY_BYTES if self.is_bulky else limits.MAX_SMALL_BODY_BYTES
         body = (await limits.read_body(request, max_bytes)).removeprefix(b"\xef\xbb\xbf")
-        fields = msgspec.structs.fields(kind)
-        remedy = (
-            f"send a JSON object with {', '.join(field.encode_name for field in fields)}; see /openapi.json"
-        )
-        try:
-            return msgspec.json.decode(body, type=kind)
-        except msgspec.ValidationError as fault:
-            place = match[1] if (match := _PLACE_OF_FAULT.search(str(fault))) else ""
-            remedy = (
-                next((describe_field(each) for each in fields if each.encode_name == place), "") or remedy
-            )
-            what = _PLACE_OF_FAULT.sub("", str(fault))[:300]
-            raise _invalid(
-                f"{place[:100] or 'the body'} is wrong: {what[0].lower()}{what[1:]}", remedy
-            ) from None
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as fault:
-            raise ApiError(400, "malformed_body", f"the body cannot be read: {fault}", remedy) from None
+        fields = {each.encode_name: each for each in self._fields if each.encode_name not in self.parameters}
+        remedy = f"send a JSON object with {', '.join(fields)}; see /openapi.json"
+        given, values = _decode(body, dict[str, msgspec.Raw], "the body", remedy), {}
+        if unknown := given.keys() - fields.keys():
+            raise _invalid(f"{quoted(min(unknown))} is not a field here", remedy)
+        for name, field in fields.items():
+            if name in given:
+                values[field.name] = _decode(given[name], field.type, name, describe_field(field) or remedy)
+            elif field.required:
+                raise _invalid(f"{name} is missing", describe_field(field) or remedy)
+        return values
+
+
+def _decode(text: bytearray | msgspec.Raw, kind: Any, what: str, remedy: str) -> Any:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.ValidationError as fault:
+        raise _invalid(f"{what} is wrong: {fault!s:.300}", remedy) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as fault:
+        raise BadRequest("malformed_body", f"the body cannot be read: {fault}", remedy) from None
 
 
 def describe_field(field: FieldInfo) -> str:
@@ -149,5 +153,5 @@ def _convert(field: FieldInfo, text: str) -> Any:
         raise _invalid(f"{field.encode_name} cannot be {quoted(text)}", describe_field(field)) from None
 
 
-def _invalid(cause: str, remedy: str) -> ApiError:
-    return ApiError(400, "invalid_parameter", cause, remedy)
+def _invalid(cause: str, remedy: str) -> BadRequest:
+    return BadRequest("invalid_parameter", cause, remedy)

@@ -10,19 +10,19 @@ from kerolox.admin.http.messages import MessagePage
 from kerolox.admin.http.openapi import build_document
 from kerolox.admin.http.replies import started_node
 from kerolox.admin.http.route import Route
-from kerolox.node.operations import requests as questions
-from kerolox.node.operations.requests import Question, answer_type
+from kerolox.node.operations import requests
+from kerolox.node.operations.requests import Operation, result_type
 
 
 def _relayed(
-    method: str, path: str, summary: str, takes: type[Question[Any]], *errors: int, status: int = 200
+    method: str, path: str, summary: str, takes: type[Operation[Any]], *errors: int, status: int = 200
 ) -> Route:
-    """The request is a question for the master, and the master's answer is the reply."""
+    """The parameters are an operation of the master's, and its result is the reply."""
 
-    async def relay(request: web.Request, question: Question[Any]) -> Any:
-        return await started_node(request).ask(question)
+    async def relay(request: web.Request, params: Operation[Any]) -> Any:
+        return await started_node(request).ask(params)
 
-    return Route(method, path, summary, takes, answer_type(takes), relay, errors, status)
+    return Route(method, path, summary, takes, result_type(takes), relay, errors, status)
 
 
 @cache
@@ -58,20 +58,20 @@ API = (
           cluster.Recover, cluster.Step, cluster.recover, (409,)),
     Route("GET", "/v1/warnings", "What is going wrong without an error",
           cluster.Nothing, cluster.Warnings, cluster.warnings),
-    _relayed("GET", "/v1/stats", "The master's last ten minutes", questions.ListSamples),
+    _relayed("GET", "/v1/stats", "The master's last ten minutes", requests.ListSamples),
 
-    _relayed("GET", "/v1/topics", "List topics", questions.ListTopics),
-    _relayed("POST", "/v1/topics", "Create a topic", questions.CreateTopic, 409, status=201),
-    _relayed("GET", _TOPIC, "Show a topic", questions.ShowTopic, 404),
-    _relayed("PATCH", _TOPIC, "Change a topic", questions.ChangeTopic, 404, 409),
-    _relayed("DELETE", _TOPIC, "Delete a topic, with its messages", questions.DeleteTopic, 404, 409),
-    _relayed("GET", f"{_TOPIC}/queues", "List a topic's queues", questions.ListQueues, 404),
+    _relayed("GET", "/v1/topics", "List topics", requests.ListTopics),
+    _relayed("POST", "/v1/topics", "Create a topic", requests.CreateTopic, 409, status=201),
+    _relayed("GET", _TOPIC, "Show a topic", requests.ShowTopic, 404),
+    _relayed("PATCH", _TOPIC, "Change a topic", requests.ChangeTopic, 404, 409),
+    _relayed("DELETE", _TOPIC, "Delete a topic, with its messages", requests.DeleteTopic, 404, 409),
+    _relayed("GET", f"{_TOPIC}/queues", "List a topic's queues", requests.ListQueues, 404),
 
-    _relayed("GET", "/v1/groups", "List groups", questions.ListGroups),
-    _relayed("GET", _GROUP, "Show a group", questions.ShowGroup, 404),
-    _relayed("DELETE", _GROUP, "Delete a group", questions.DeleteGroup, 404, 409),
-    _relayed("GET", f"{_GROUP}/offsets", "List a group's offsets", questions.ListOffsets, 404),
-    _relayed("POST", f"{_GROUP}/seek", "Move a group", questions.Seek, 404, 409),
+    _relayed("GET", "/v1/groups", "List groups", requests.ListGroups),
+    _relayed("GET", _GROUP, "Show a group", requests.ShowGroup, 404),
+    _relayed("DELETE", _GROUP, "Delete a group", requests.DeleteGroup, 404, 409),
+    _relayed("GET", f"{_GROUP}/offsets", "List a group's offsets", requests.ListOffsets, 404),
+    _relayed("POST", f"{_GROUP}/seek", "Move a group", requests.Seek, 404, 409),
     Route("GET", f"{_GROUP}/dead-letters", "List a group's dead letters",
           dead_letters.ListDeadLetters, dead_letters.DeadLetterPage, dead_letters.page, (404,),
           is_bulky=True),
@@ -81,9 +81,9 @@ API = (
     Route("POST", f"{_TOPIC}/messages", "Send messages",
           sends.Send, sends.Receipts, sends.send, (404, 409), status=201, is_bulky=True),
     Route("GET", f"{_TOPIC}/messages", "Find messages by key, unique id, queue or time",
-          questions.ListMessages, MessagePage, messages.find, (404, 409), is_bulky=True),
+          requests.ListMessages, MessagePage, messages.find, (404, 409), is_bulky=True),
     Route("GET", f"{_TOPIC}/tail", "Wait for a topic's next messages",
-          questions.Tail, MessagePage, messages.tail, (404,)),
+          requests.Tail, MessagePage, messages.tail, (404,)),
     Route("GET", _MESSAGE, "Show a message",
           messages.ById, messages.MessageView, messages.by_id, (404,), is_bulky=True),
     Route("GET", f"{_MESSAGE}/fate", "What each group has made of a message",
@@ -91,6 +91,6 @@ API = (
     Route("GET", f"{_MESSAGE}/trace", "What clients have traced of a message",
           fates.TraceById, fates.Trace, fates.trace, (404, 409), is_bulky=True),
     Route("GET", "/v1/search", "Find messages by id or key, in every topic",
-          questions.Search, MessagePage, messages.search, (404, 409), is_bulky=True),
+          requests.Search, MessagePage, messages.search, (404, 409), is_bulky=True),
 )
 # fmt: on

@@ -6,20 +6,21 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from kerolox.admin.http.replies import ApiError, started_node
+from kerolox.admin.http.errors import BadRequest
+from kerolox.admin.http.replies import started_node
 from kerolox.client import InvalidArgument
 from kerolox.client.arguments import message_body, message_properties
 from kerolox.client.unique_ids import new_unique_id
+from kerolox.node.broker import sends
 from kerolox.node.broker.due_times import DELAY, TIMERS, is_half
 from kerolox.node.cluster.fan_out.joining import require_unambiguous
 from kerolox.node.operations.requests import Offset, QueueId, ReplicaGroupName, TopicName
 from kerolox.protocol.batch import Item, encode_batch
-from kerolox.protocol.codes import RequestCode
-from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import MAX_BODY_BYTES, REGION, TEMPLATE_TOPIC
 from kerolox.protocol.properties import encode_properties
 
 MAX_MESSAGES = 1000
+PRODUCER_GROUP = "KEROLOX_HTTP"
 
 # A master adds it only to single messages, and Java's consumers trace none that lacks it.
 _REGION = encode_properties({"MSG_REGION": REGION})
@@ -65,47 +66,46 @@ class Receipts(Struct):
     receipts: list[Receipt]
 
 
-async def send(request: web.Request, order: Send) -> Receipts:
-    unique_ids = [new_unique_id() for _ in order.messages]
-    items = [_item(at, message, unique_ids[at]) for at, message in enumerate(order.messages)]
-    fields = {
-        "producerGroup": "KEROLOX_HTTP",
-        "topic": order.topic,
-        "defaultTopic": TEMPLATE_TOPIC if order.create else "",
-        "queueId": str(-1 if order.queue is UNSET else order.queue),
-        "sysFlag": "0",
-        "bornTimestamp": str(time.time_ns() // 1_000_000),
-        "flag": "0",
-    }
+async def send(request: web.Request, params: Send) -> Receipts:
+    unique_ids = [new_unique_id() for _ in params.messages]
+    items = [_item(at, message, unique_ids[at]) for at, message in enumerate(params.messages)]
     if len(items) == 1:  # A batch's framing would keep a body of the largest size out.
         _, body, properties = items[0]
-        fields["properties"] = properties.decode()
     else:
-        body, fields["batch"] = (
-            encode_batch([(flag, body, rest + _REGION) for flag, body, rest in items]),
-            "true",
-        )
+        body, properties = encode_batch([(flag, body, rest + _REGION) for flag, body, rest in items]), b""
     if len(body) > MAX_BODY_BYTES:
         cause = f"the messages take {len(body):,} bytes, and a batch holds {MAX_BODY_BYTES:,}"
-        raise ApiError(400, "too_large", cause, "send fewer at once")
+        raise BadRequest("too_large", cause, "send fewer at once")
     node = started_node(request)
-    if order.replica_group is UNSET:
-        require_unambiguous(node.replica_groups(), order.queue)
-    group, response = await node.send(
-        Command(RequestCode.SEND_MESSAGE, fields, body), order.replica_group or None
+    if params.replica_group is UNSET:
+        require_unambiguous(node.replica_groups(), params.queue)
+    wanted = sends.Send(
+        topic=params.topic,
+        queue_id=-1 if params.queue is UNSET else params.queue,
+        body=body,
+        properties=properties,
+        born_ms=time.time_ns() // 1_000_000,
+        is_batch=len(items) > 1,
+        template=TEMPLATE_TOPIC if params.create else "",
+        producer_group=PRODUCER_GROUP,
     )
-    answer = response.fields
-    queue, first = int(answer["queueId"]), int(answer["queueOffset"])
-    ids = zip(answer["msgId"].split(","), unique_ids, strict=True)
-    waits = "recallHandle" in answer or (len(items) == 1 and _waits(order.messages[0].properties))
+    group, stored = await node.send(wanted, params.replica_group or None)
+    waits = stored.recall_handle or (len(items) == 1 and _waits(params.messages[0].properties))
+    ids = zip(map(str, stored.ids), unique_ids, strict=True)
     return Receipts(
-        [Receipt(*pair, group, queue, None if waits else at) for at, pair in enumerate(ids, first)]
+        [
+            Receipt(*pair, group, stored.queue_id, None if waits else at)
+            for at, pair in enumerate(ids, stored.queue_offset)
+        ]
     )
 
 
 def _waits(properties: dict[str, str]) -> bool:
-    """For a message that the master has taken, and so has found its delay level to be a number."""
-    return is_half(properties) or int(properties.get(DELAY, 0)) > 0
+    """A receipt does not say. A retry that went straight to the dead letters may have any level."""
+    try:
+        return is_half(properties) or int(properties.get(DELAY, 0)) > 0
+    except ValueError:
+        return False
 
 
 def _timer(message: NewMessage) -> dict[str, str]:
@@ -126,5 +126,5 @@ def _item(position: int, message: NewMessage, unique_id: str) -> Item:
         properties = message_properties(unique_id, message.tag, message.keys, message.properties)
         return 0, message_body(bodies[0]), properties.encode() + encode_properties(_timer(message))
     except InvalidArgument as fault:
-        cause, _, remedy = str(fault).rpartition("; " if "; " in str(fault) else ". ")
-        raise ApiError(400, "invalid_message", f"messages[{position}]: {cause}", remedy) from None
+        remedy = "correct that message, and send them all again"
+        raise BadRequest("invalid_message", f"messages[{position}]: {fault}", remedy) from None

@@ -7,70 +7,30 @@ is safe, or answered with *unknown*. Nothing that was staged is ever called *not
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any
 
 from kerolox.node.broker.call import ANSWER_WITHIN_S, Call
-from kerolox.node.broker.counters import Figures
-from kerolox.node.broker.errors import NotYet, Refusal, unknown_outcome
-from kerolox.protocol.codes import ResponseCode
-from kerolox.protocol.frames import ONE_WAY
+from kerolox.node.broker.counters import Counters
+from kerolox.node.broker.errors import NotYet, OutcomeUnknown, Refusal, Unavailable
 from kerolox.replication.ha.master import Master, Obstacle
 from kerolox.store import Change, DiskFull, State, Writer
 
 MAX_UNCONFIRMED_BYTES = 32 * 1024 * 1024
 MAX_WAITING_ANSWERS = 65_536
 
-
-class Waiter(Protocol):
-    """A call, or a run of them."""
-
-    deadline: float
-
-    def answer(self, fields: dict[str, str] | None = None, body: bytes = b"") -> None: ...
-
-    def refuse(self, refusal: Refusal) -> None: ...
-
-
-class WaitingAnswers:
-    """In log order, so that releasing them costs nothing but the answers."""
-
-    def __init__(self) -> None:
-        self.entries: deque[tuple[int, Waiter, dict[str, str] | None, bytes]] = deque()
-        self.unlisted = 0  # Messages with no entry of their own: one-way ones, and all but one of a batch.
-
-    def add(self, end: int, call: Call, fields: dict[str, str] | None = None, body: bytes = b"") -> None:
-        if not call.request.flag & ONE_WAY:
-            call.shed()
-            self.entries.append((end, call, fields, body))
-        else:
-            self.unlisted += 1
-
-    def add_run(self, end: int, run: Waiter, messages: int) -> None:
-        self.entries.append((end, run, None, b""))
-        self.unlisted += messages - 1
-
-    def release(self, safe_offset: int) -> None:
-        entries = self.entries
-        while entries and entries[0][0] <= safe_offset:
-            _, call, fields, body = entries.popleft()
-            call.answer(fields, body)
-
-    def abandon(self, due: float, refusal: Refusal) -> None:
-        overdue = [call for _, call, _, _ in self.entries if call.deadline <= due]
-        if overdue:
-            self.entries = deque(entry for entry in self.entries if entry[1].deadline > due)
-        for call in overdue:
-            call.refuse(refusal)
+_DENIALS = ("no_such_topic", "no_such_message", "no_such_group", "not_pending")
 
 
 class Appender:
-    def __init__(self, master: Master, figures: Figures) -> None:
+    def __init__(self, master: Master, counters: Counters) -> None:
         self._master = master
-        self._figures = figures
+        self._counters = counters
         self._counted_to = master.store.log_end
         self._loop = asyncio.get_running_loop()
-        self.sends = WaitingAnswers()  # An async setting answers these early.
-        self._changes = WaitingAnswers()  # These always wait for confirmation.
+        # Both are in log order: the end of what a call staged, the call, and its result.
+        self._sends: deque[tuple[int, Call, list[Any], int]] = deque()  # An async setting answers early.
+        self._changes: deque[tuple[int, Call, Any]] = deque()  # These always wait for confirmation.
+        self._waiting_sends = 0
 
     def state(self) -> State:
         """The tables at the log's end, which a new master knows only once it has confirmed its log."""
@@ -87,75 +47,99 @@ class Appender:
         if master.writer.closed:
             raise NotYet("no_master", "this node is no longer the master", "Retry in a moment")
         backlog_bytes = master.writer.end - master.store.dispatched
-        if backlog_bytes > MAX_UNCONFIRMED_BYTES or len(self.sends.entries) >= MAX_WAITING_ANSWERS:
+        if backlog_bytes > MAX_UNCONFIRMED_BYTES or self._waiting_sends >= MAX_WAITING_ANSWERS:
             raise NotYet(
                 "overloaded", "messages arrive faster than the disks can take them", "Send more slowly"
             )
         return master.writer
 
-    def change(self, changes: Sequence[Change], call: Call | None = None, body: bytes = b"") -> None:
-        """Stage changes to the tables, and answer the call once they are confirmed."""
-        writer = self.writer()
-        self.check_room()
+    def change(self, changes: Sequence[Change]) -> None:
+        """Stage changes to the tables."""
         try:
-            writer.stage_changes(changes)
+            self.writer().stage_changes(changes)
         except DiskFull:
             raise disk_full("the master") from None
-        if call:
-            self._changes.add(writer.end, call, body=body)
 
     def check_room(self) -> None:
-        """Before a write that `when_confirmed` is to answer."""
-        if len(self._changes.entries) >= MAX_WAITING_ANSWERS:
+        """Before a write that `answer_when_confirmed` is to answer."""
+        if len(self._changes) >= MAX_WAITING_ANSWERS:
             raise NotYet("overloaded", "changes arrive faster than the disks can take them", "Send fewer")
 
-    def when_confirmed(self, call: Call, fields: dict[str, str] | None = None, body: bytes = b"") -> None:
-        """Answer once all that has been staged is confirmed, whatever the async settings."""
-        if writer := self._master.writer:
-            self._changes.add(writer.end, call, fields, body)
+    def unless_in_doubt(self, refusal: Refusal) -> Refusal:
+        """A master that is cut off does not hear of its successor, which may well have what it lacks."""
+        if refusal.error in _DENIALS and (absent := self._master.tracker.absent()):
+            cause = f"this node cannot tell whether it is still the master, since {absent[0]}"
+            return NotYet("master_in_doubt", cause, "Retry, or use another node")
+        return refusal
+
+    def is_confirmed(self) -> bool:
+        """All that has been staged."""
+        return self._master.writer is None or self._master.store.dispatched >= self._master.writer.end
+
+    def answer_when_confirmed(self, call: Call, result: Any) -> None:
+        """Once all that has been staged is confirmed, whatever the async settings. That may be now."""
+        writer = self._master.writer
+        if writer is None or call.one_way or self.is_confirmed():
+            call.answer(result)
+        else:
+            call.shed()
+            self._changes.append((writer.end, call, result))
+
+    def answer_sends(self, end: int, call: Call, results: list[Any], messages: int) -> None:
+        """Once the log is as safe up to `end` as the settings ask. Some of the results may be refusals."""
+        if call.one_way or not messages:
+            self._counters.sent_messages += messages
+            call.answer(results)
+        else:
+            call.shed()
+            self._sends.append((end, call, results, messages))
+            self._waiting_sends += len(results)
 
     def release(self) -> None:
-        self._release_sends(self._master.answerable())
-        self._changes.release(self._master.store.dispatched)
+        sends, changes, counters = self._sends, self._changes, self._counters
+        safe_offset, confirmed = self._master.answerable(), self._master.store.dispatched
+        if sends and sends[0][0] <= safe_offset:
+            counters.note_latency(self._loop.time() - sends[0][1].deadline + ANSWER_WITHIN_S)
+        while sends and sends[0][0] <= safe_offset:
+            _, call, results, messages = sends.popleft()
+            self._waiting_sends -= len(results)
+            counters.sent_messages += messages
+            call.answer(results)
+        if safe_offset > self._counted_to:
+            counters.sent_bytes += safe_offset - self._counted_to
+            self._counted_to = safe_offset
+        while changes and changes[0][0] <= confirmed:
+            _, call, result = changes.popleft()
+            call.answer(result)
 
     def expire(self, now: float) -> None:
-        if self.sends.entries or self._changes.entries:
+        if self._sends or self._changes:
             why = self._master.tracker.shortfall() or "a disk or a replica is slow"
-            self._abandon(
-                now, unknown_outcome("not_confirmed", f"the write was not confirmed in time: {why}")
-            )
+            self._abandon(now, OutcomeUnknown("not_confirmed", f"the write was not confirmed in time: {why}"))
 
     def close(self) -> None:
         cause = "the master changed before the write was confirmed"
-        self._abandon(float("inf"), unknown_outcome("master_changed", cause))
-
-    def _release_sends(self, safe_offset: int) -> None:
-        sends, figures = self.sends, self._figures
-        waiting = len(sends.entries)
-        if waiting and sends.entries[0][0] <= safe_offset:
-            figures.note_latency(self._loop.time() - sends.entries[0][1].deadline + ANSWER_WITHIN_S)
-            sends.release(safe_offset)
-        if safe_offset > self._counted_to:
-            figures.sent_bytes += safe_offset - self._counted_to
-            self._counted_to = safe_offset
-        figures.sent_messages += waiting - len(sends.entries) + sends.unlisted
-        sends.unlisted = 0
+        self._abandon(float("inf"), OutcomeUnknown("master_changed", cause))
 
     def _abandon(self, due: float, refusal: Refusal) -> None:
-        self.sends.abandon(due, refusal)
-        self._changes.abandon(due, refusal)
+        sends, changes = self._sends, self._changes
+        self._sends = deque(entry for entry in sends if entry[1].deadline > due)
+        self._changes = deque(entry for entry in changes if entry[1].deadline > due)
+        for _, call, results, _ in sends:
+            if call.deadline <= due:
+                self._waiting_sends -= len(results)
+                call.answer([each if isinstance(each, Refusal) else refusal for each in results])
+        for _, call, _ in changes:
+            if call.deadline <= due:
+                call.refuse(refusal)
 
 
 def refusal_for(obstacle: Obstacle | None) -> Refusal:
     if obstacle is None:
         raise RuntimeError("a master without a writer must name an obstacle")
-    if obstacle.passing:
-        return NotYet(obstacle.error, obstacle.cause, obstacle.remedy)
-    return Refusal(ResponseCode.SERVICE_NOT_AVAILABLE, obstacle.error, obstacle.cause, obstacle.remedy)
+    return (NotYet if obstacle.passing else Unavailable)(obstacle.error, obstacle.cause, obstacle.remedy)
 
 
 def disk_full(whose: str) -> Refusal:
     remedy = "Free some space or shorten the retention; sends then resume by themselves"
-    return Refusal(
-        ResponseCode.SERVICE_NOT_AVAILABLE, "disk_full", f"the disk of {whose} is nearly full", remedy
-    )
+    return Unavailable("disk_full", f"the disk of {whose} is nearly full", remedy)

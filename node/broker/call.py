@@ -1,97 +1,185 @@
-"""One request on its way through a node, and the connection that waits for its answer."""
+"""What every protocol gives the broker: a typed request, in a call that takes exactly one answer.
 
-from collections import Counter
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from typing import Any, Protocol
+A handler is `handler(request, call)`. It returns the result or raises a Refusal, and may be a coroutine.
+The broker gives the answer: that of a write once all that is staged has been confirmed.
+"""
 
-from kerolox.node.broker.errors import Refusal, quoted
-from kerolox.protocol.codes import ResponseCode
-from kerolox.protocol.frames import ONE_WAY, Command
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
+from enum import Enum, auto
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+from msgspec import Meta, Struct
+
+from kerolox.node.broker.access import User
+from kerolox.node.broker.errors import Refusal, not_served
 
 # A stock Java client gives a send 3 s. We promise an answer in 2.5 s, and this leaves room for our timers.
 ANSWER_WITHIN_S = 2.3
 
-# Nodes ask each other for operators' work with this request code. No client may send it.
-OPERATE = 9000
-OPERATION = "operation"  # The header field that says which. Each must be safe to repeat.
+A = TypeVar("A")
 
-INT32 = range(-(2**31), 2**31)
-INT64 = range(-(2**63), 2**63)
 
-OnAnswer = Callable[[Command | None], None]
+def whole_number(least: int, most: int) -> Meta:
+    """A field's description is also the remedy for a bad value."""
+    return Meta(ge=least, le=most, description=f"Give a whole number from {least:,} to {most:,}")
+
+
+Int32 = Annotated[int, whole_number(-(2**31), 2**31 - 1)]
+Int64 = Annotated[int, whole_number(-(2**63), 2**63 - 1)]
+QueueOffset = Annotated[int, whole_number(0, 2**63 - 1)]
+
+
+class Pool(NamedTuple):
+    """Bounds the handlers that run side by side in the background."""
+
+    name: str
+    size: int
+    patient: bool  # Its calls wait for room, and are tried again after a NotYet. Otherwise they are refused.
+
+
+DISK_WRITES = Pool("writes that first read from the disk", 64, patient=True)  # Each may hold 4 MiB.
+OPERATORS = Pool("operators' requests", 512, patient=False)  # Most are tails that wait.
+
+
+class Request(Struct, Generic[A]):
+    """It gives an `A`. Derive from Read or Write, and say in `authorize` which right it needs."""
+
+    writes: ClassVar[bool]
+    repeatable: ClassVar[bool]  # It may go to the next master, though the last one may have served it.
+    # Where a coroutine of its handler runs. With none, one at a time for each connection.
+    pool: ClassVar[Pool | None] = None
+    # Until a new master has confirmed its log, it could miss what was acknowledged. So most requests wait.
+    during_takeover: ClassVar[bool] = False
+    commits_offset: ClassVar[bool] = False  # A write that does so never overtakes another such request.
+
+    @classmethod
+    def is_declared(cls) -> bool:
+        return (
+            hasattr(cls, "writes") and hasattr(cls, "repeatable") and cls.authorize is not Request.authorize
+        )
+
+    def authorize(self, user: User) -> None:
+        """Raise AccessDenied unless the user may ask this."""
+        raise not_served(type(self).__name__)
+
+
+class Read(Request[A]):
+    writes = False
+    repeatable = True
+
+
+class Write(Request[A]):
+    """Its handler refuses before it stages anything, and awaits nothing afterwards."""
+
+    writes = True
+    repeatable = False
+    pool = DISK_WRITES
+
+
+_SHED: Write[Any] = Write()
+
+
+class Internal:
+    """Mix this in, first, for a request that only nodes and their operators make."""
+
+    __slots__ = ()
+    pool: ClassVar[Pool | None] = OPERATORS
+
+    def authorize(self, user: User) -> None:
+        raise not_served(f"{type(self).__name__} to clients")
+
+
+class Registration(Read[None]):
+    """What a client says of itself. Its node remembers it, and repeats it one-way to each new master."""
+
+    during_takeover = True
+
+    def subject(self) -> Hashable | None:
+        """A later one with the same subject replaces this. None if there is nothing to remember."""
+        raise NotImplementedError
+
+
+class Push(Struct, Generic[A]):
+    """From the broker to a client, which answers with an `A` if it is asked."""
 
 
 class Caller(Protocol):
+    """One client's connection, in whatever protocol."""
+
     born_host: bytes
-    refusals: Counter[str]  # The whole node's.
 
     @property
     def congested(self) -> bool:
         """It cannot take a large answer now."""
 
-    def send(self, command: Command) -> None: ...
+    def tell(self, push: Push[None]) -> None: ...
 
-    def send_frames(self, frames: bytes) -> None: ...
+    def ask(self, push: Push[A], due: float) -> Awaitable[A | None]:
+        """Sends at once. Gives None if there is no room, or no answer by `due`."""
 
-    def ask(self, request: Command, due: float, on_answer: OnAnswer) -> bool:
-        """Put a request to the client, if there is room. `on_answer` gets None unless it answers by `due`."""
-
-    def spawn(self, call: "Call", work: Coroutine[Any, Any, None]) -> None:
-        """Finish a call in the background. A Refusal from `work` becomes its answer."""
+    def spawn(self, call: "Call", work: "Work", screen: Callable[[Refusal], Refusal] | None = None) -> None:
+        """Answer with what `work` returns or raises, after this caller's earlier work and by the deadline."""
 
     def retry(self, call: "Call") -> None:
-        """Take back a call that is safe to repeat, and give it to whoever is master now."""
+        """Take back a call of which nothing was stored, and give it to whoever is master now."""
 
 
-@dataclass(slots=True)
 class Call:
-    caller: Caller
-    request: Command
-    deadline: float  # On the event loop's clock.
+    """Each adapter has its kind, which knows how to deliver an answer. Any after the first is dropped."""
+
+    __slots__ = ("answered", "caller", "deadline", "one_way", "replica_group", "request", "writes")
+
+    def __init__(
+        self,
+        caller: Caller,
+        request: Request[Any],
+        deadline: float,
+        one_way: bool = False,
+        replica_group: str | None = None,
+    ) -> None:
+        self.caller = caller
+        self.request = request
+        self.writes = request.writes
+        self.deadline = deadline  # On the event loop's clock.
+        self.one_way = one_way  # Nobody waits for the answer.
+        self.replica_group = replica_group  # If the client names one.
+        self.answered = False
 
     @property
     def size_bytes(self) -> int:
         """About what it costs to keep the request."""
-        request = self.request
-        header = len(request.remark) + sum(map(len, request.fields)) + sum(map(len, request.fields.values()))
-        return header + len(request.body)
+        return 0
 
     def shed(self) -> None:
         """Keep only what an answer needs. Writes that wait for one are bounded by count, not by size."""
-        request = self.request
-        request.fields, request.body, request.remark = {}, b"", ""
+        self.request = _SHED
 
-    def answer(self, fields: dict[str, str] | None = None, body: bytes = b"", code: int = 0) -> None:
-        if not self.request.flag & ONE_WAY:
-            self.caller.send(self.request.reply(code, fields, body))
+    def replay(self) -> "Call":
+        """A one-way copy."""
+        return Call(self.caller, self.request, self.deadline, one_way=True)
+
+    def answer(self, result: Any) -> None:
+        """The result may be a Refusal."""
+        if not self.answered:
+            self.answered = True
+            self._deliver(result)
 
     def refuse(self, refusal: Refusal) -> None:
-        self.caller.refusals[refusal.error] += 1
-        if not self.request.flag & ONE_WAY:
-            self.caller.send(refusal.response_to(self.request))
+        self.answer(refusal)
 
-    def text(self, name: str) -> str:
-        try:
-            return self.request.fields[name]
-        except KeyError:
-            cause = f"request {self.request.code} lacks the header field {name!r}"
-            raise Refusal(ResponseCode.SYSTEM_ERROR, "missing_field", cause, "Add it") from None
+    def _deliver(self, result: Any) -> None:
+        """Here it goes nowhere."""
 
-    def number(self, name: str, default: int | None = None, legal: range = INT64) -> int:
-        if default is not None and not self.request.fields.get(name):
-            return default
-        text = self.text(name)
-        try:
-            if (value := int(text)) in legal:
-                return value
-        except ValueError:
-            pass
-        cause = f"the header field {name!r} is {quoted(text)}"
-        remedy = f"Give a whole number from {legal.start:,} to {legal.stop - 1:,}"
-        raise Refusal(ResponseCode.SYSTEM_ERROR, "bad_field", cause, remedy)
 
-    def flag(self, name: str, default: bool = False) -> bool:
-        """Some C++ clients write booleans as 1 and 0."""
-        text = self.request.fields.get(name)
-        return text.lower() in ("true", "1") if text else default
+class Handled(Enum):
+    """What a handler may return in place of a result."""
+
+    LATER = auto()  # The appender or the long polls have the call, and answer it by its deadline.
+    NOT_HERE = auto()  # From a node's own handler: this is for the master after all.
+
+
+Work = Coroutine[Any, Any, Any]
+StartTask = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+Handler = Callable[[Any, Call], Any]
+Handlers = Mapping[type[Request[Any]], Handler]

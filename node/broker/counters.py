@@ -10,7 +10,7 @@ MAX_RECENT_LATENCIES = 4096
 
 
 @dataclass(slots=True)
-class Figures:
+class Counters:
     sent_messages: int = 0
     sent_bytes: int = 0  # What the log grew by while this node was master.
     delivered_messages: int = 0

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kerolox.node.broker.errors import Refusal, quoted
-from kerolox.protocol.codes import ResponseCode
+from kerolox.node.broker.errors import IllegalMessage, Malformed, Refusal, quoted
 from kerolox.protocol.limits import DELAY_LEVELS_S
 from kerolox.store.log.parked_records import Kind
 
@@ -23,7 +22,7 @@ FIRST_CHECK_MS = 6000
 _MAX_WAIT_MS = MAX_WAIT_DAYS * 86_400_000
 
 
-class Wait(NamedTuple):
+class Due(NamedTuple):
     kind: Kind
     due_ms: int
 
@@ -32,29 +31,25 @@ def is_half(properties: Mapping[str, str]) -> bool:
     return properties.get(IS_HALF, "").lower() == "true"
 
 
-def delay_of(properties: Mapping[str, str], now_ms: int) -> Wait | None:
-    """The wait for a delay level or a timer, or None if the message is due."""
-    if (level := _number(properties, DELAY, ResponseCode.SYSTEM_ERROR)) > 0:
-        return Wait(Kind.DELAY, _after(now_ms, 1000 * DELAY_LEVELS_S[min(level, len(DELAY_LEVELS_S)) - 1]))
-    name = next((name for name in TIMERS if name in properties), None)
-    if name is None:
-        return None
-    value = _number(properties, name, ResponseCode.MESSAGE_ILLEGAL)
-    wait_ms = value * TIMERS[name] if TIMERS[name] else value - now_ms
-    if wait_ms > _MAX_WAIT_MS:
-        cause = f"{name} is {quoted(properties[name])}, which is more than {MAX_WAIT_DAYS} days ahead"
-        raise Refusal(
-            ResponseCode.MESSAGE_ILLEGAL, "bad_timer", cause, "Check its unit, or choose an earlier time"
-        )
-    if wait_ms <= 0:
-        return None
-    return Wait(Kind.TIMER, _after(now_ms, wait_ms) if TIMERS[name] else value)
+def delay_of(properties: Mapping[str, str], now_ms: int) -> Due | None:
+    """When its delay level or timer ends, or None if the message is due."""
+    if DELAY in properties and (level := _number(properties, DELAY, Malformed)) > 0:
+        return Due(Kind.DELAY, _after(now_ms, 1000 * DELAY_LEVELS_S[min(level, len(DELAY_LEVELS_S)) - 1]))
+    for name, unit_ms in TIMERS.items():
+        if name in properties:
+            value = _number(properties, name, IllegalMessage)
+            wait_ms = value * unit_ms if unit_ms else value - now_ms
+            if wait_ms > _MAX_WAIT_MS:
+                cause = f"{name} is {quoted(properties[name])}, which is more than {MAX_WAIT_DAYS} days ahead"
+                raise IllegalMessage("bad_timer", cause, "Check its unit, or choose an earlier time")
+            return Due(Kind.TIMER, _after(now_ms, wait_ms) if unit_ms else value) if wait_ms > 0 else None
+    return None
 
 
-def first_check(properties: Mapping[str, str], now_ms: int) -> Wait:
-    asked_s = _number(properties, FIRST_CHECK_AFTER, ResponseCode.MESSAGE_ILLEGAL, -1)
+def first_check(properties: Mapping[str, str], now_ms: int) -> Due:
+    asked_s = _number(properties, FIRST_CHECK_AFTER, IllegalMessage, -1)
     wait_ms = FIRST_CHECK_MS if asked_s < 0 else min(1000 * asked_s, _MAX_WAIT_MS)
-    return Wait(Kind.HALF, _after(now_ms, wait_ms))
+    return Due(Kind.HALF, _after(now_ms, wait_ms))
 
 
 def _after(now_ms: int, wait_ms: int) -> int:
@@ -62,9 +57,9 @@ def _after(now_ms: int, wait_ms: int) -> int:
     return now_ms + 1 + wait_ms
 
 
-def _number(properties: Mapping[str, str], name: str, code: ResponseCode, default: int = 0) -> int:
+def _number(properties: Mapping[str, str], name: str, refusal: type[Refusal], default: int = 0) -> int:
     try:
         return int(properties.get(name, default))
     except ValueError:
         cause = f"the property {name} is {quoted(properties[name])}"
-        raise Refusal(code, "bad_timer", cause, "Give a whole number") from None
+        raise refusal("bad_timer", cause, "Give a whole number") from None

@@ -1,87 +1,145 @@
-"""How a request fails: RocketMQ's code, a stable name, one cause, what became of a write, and a remedy."""
+"""How a request fails: a type, a stable name, one cause and a remedy.
 
-from kerolox.protocol.codes import ERROR, NOT_STORED, OUTCOME, UNKNOWN, RequestCode, ResponseCode
+Each adapter has one table that turns the type into its own status. Only after an `OutcomeUnknown`
+may something have been stored.
+"""
+
+import logging
+
 from kerolox.protocol.errors import KeroloxError
-from kerolox.protocol.frames import Command
+from kerolox.protocol.limits import NameFault
 
-SENDS = frozenset({RequestCode.SEND_MESSAGE, RequestCode.SEND_MESSAGE_V2, RequestCode.SEND_BATCH_MESSAGE})
-OPERATE_ONCE = 9001  # Like OPERATE, and only between nodes, for operations that write.
-WRITES = SENDS | {
-    RequestCode.UPDATE_CONSUMER_OFFSET,
-    RequestCode.UPDATE_AND_CREATE_TOPIC,
-    RequestCode.DELETE_TOPIC_IN_BROKER,
-    OPERATE_ONCE,
-}
-WRITES |= {
-    RequestCode.SEND_REPLY_MESSAGE,
-    RequestCode.SEND_REPLY_MESSAGE_V2,
-    RequestCode.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP,
-    RequestCode.DELETE_SUBSCRIPTIONGROUP,
-    RequestCode.INVOKE_BROKER_TO_RESET_OFFSET,
-}
-WRITES |= {RequestCode.CONSUMER_SEND_MSG_BACK, RequestCode.END_TRANSACTION, RequestCode.RECALL_MESSAGE}
-WRITES |= {
-    RequestCode.LOCK_BATCH_MQ,
-    RequestCode.UNLOCK_BATCH_MQ,
-}  # An unlock that was repeated, or overtaken, could free a later lock.
+log = logging.getLogger("kerolox.node")
+
 MAX_QUOTED_LENGTH = 140
-
-_FATES = {NOT_STORED: " Nothing was stored.", UNKNOWN: " It may or may not have been stored."}
 
 
 class Refusal(KeroloxError):
-    def __init__(
-        self, code: ResponseCode, error: str, cause: str, remedy: str, outcome: str = NOT_STORED
-    ) -> None:
+    """Raise one of its kinds."""
+
+    def __init__(self, error: str, cause: str, remedy: str) -> None:
         super().__init__(f"{cause}. {remedy}.")
-        self.code = code
         self.error = error
         self.cause = cause
         self.remedy = remedy
-        self.outcome = outcome
-
-    @classmethod
-    def from_response(cls, response: Command) -> "Refusal":
-        cause, _, remedy = response.remark.removesuffix(".").rpartition(". ")
-        outcome = response.fields.get(OUTCOME, NOT_STORED)
-        cause = cause.removesuffix(f".{_FATES[outcome][:-1]}")
-        return cls(ResponseCode(response.code), response.fields[ERROR], cause, remedy, outcome)
-
-    def response_to(self, request: Command) -> Command:
-        fields, fate = {ERROR: self.error}, ""
-        if request.code in WRITES:
-            fields[OUTCOME], fate = self.outcome, _FATES[self.outcome]
-        return request.reply(self.code, fields, remark=f"{self.cause}.{fate} {self.remedy}.")
 
 
-class NotYet(Refusal):
+class Malformed(Refusal):
+    """The request cannot be read, or lacks something."""
+
+
+class Invalid(Refusal):
+    """It can be read, but one of its values will not do."""
+
+
+class IllegalMessage(Refusal):
+    """The message cannot be stored as it is."""
+
+
+class TooLarge(IllegalMessage):
+    """The message or batch is over a limit."""
+
+
+class BadFilter(Refusal):
+    """The subscription's expression cannot be applied."""
+
+
+class NotServed(Refusal):
+    """Kerolox has no such request."""
+
+
+class AccessDenied(Refusal):
+    """The user is unknown, or lacks a right."""
+
+
+class Conflict(Refusal):
+    """A setting, a limit or the present state forbids it."""
+
+
+class SystemTopic(Refusal):
+    """The topic is the system's, and cannot be changed."""
+
+
+class IllegalOperation(Refusal):
+    """The timer or transaction is past the point at which that could be done."""
+
+
+class NotFound(Refusal):
+    """The message, member or requester that it names is not there."""
+
+
+class NoSuchTopic(Refusal):
+    """The topic does not exist."""
+
+
+class NoSuchQueue(Refusal):
+    """The topic has no queue with that id."""
+
+
+class NoSuchGroup(Refusal):
+    """The consumer group does not exist."""
+
+
+class NoMatch(Refusal):
+    """A search found nothing."""
+
+
+class NotOnline(Refusal):
+    """The consumer group has no member to tell of."""
+
+
+class NoAnswer(Refusal):
+    """A client that the broker asked did not answer."""
+
+
+class TooManyPulls(Refusal):
+    """There is no room to hold another long poll."""
+
+
+class CannotServe(Refusal):
+    """The request is sound, but this broker cannot carry it out."""
+
+
+class Unavailable(Refusal):
+    """It may work later, or elsewhere."""
+
+
+class NotYet(Unavailable):
     """An obstacle that may pass. The request is held, and gets this answer only if its time runs out."""
 
-    def __init__(self, error: str, cause: str, remedy: str) -> None:
-        super().__init__(ResponseCode.SERVICE_NOT_AVAILABLE, error, cause, remedy)
+
+class OutcomeUnknown(Refusal):
+    """The write may or may not have been stored."""
+
+    def __init__(self, error: str, cause: str, remedy: str = "Retry if a duplicate is acceptable") -> None:
+        super().__init__(error, cause, remedy)
 
 
-def unknown_outcome(error: str, cause: str) -> Refusal:
-    """Never codes 10 to 12, which stock clients take for success."""
-    return Refusal(ResponseCode.SYSTEM_ERROR, error, cause, "Retry if a duplicate is acceptable", UNKNOWN)
+class Unfinished(OutcomeUnknown):
+    """Work of several steps has stopped part of the way."""
 
 
-def unknown_request(code: int) -> Refusal:
-    cause = f"Kerolox does not serve request code {code}"
-    return Refusal(
-        ResponseCode.REQUEST_CODE_NOT_SUPPORTED, "not_served", cause, "See the list of requests in its manual"
-    )
+class InternalError(OutcomeUnknown):
+    """A bug of the node's own."""
 
 
-def invalid(error: str, cause: str, remedy: str) -> Refusal:
-    return Refusal(ResponseCode.INVALID_PARAMETER, error, cause, remedy)
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, KeroloxError):
+        return OutcomeUnknown("store_error", str(error))
+    log.error("A request failed unexpectedly.", exc_info=error)
+    return InternalError("internal_error", "the node met a fault of its own, which is in its log")
 
 
-def check_name(fault: str | None) -> None:
+def not_served(what: str) -> NotServed:
+    return NotServed("not_served", f"Kerolox does not serve {what}", "See the list of requests in its manual")
+
+
+def check_name(fault: NameFault | None) -> None:
     """Take the verdict of `topic_name_fault` or `group_name_fault`."""
     if fault:
-        cause, _, remedy = fault.rpartition("; ")
-        raise invalid("illegal_name", cause, remedy[0].upper() + remedy[1:])
+        raise Invalid("illegal_name", fault.cause, fault.remedy)
 
 
 def quoted(text: str) -> str:

@@ -3,12 +3,10 @@
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
-import msgspec
-
-from kerolox.node.broker.call import Call
-from kerolox.node.broker.errors import Refusal, quoted
-from kerolox.node.remoting.heartbeats import Subscription
-from kerolox.protocol.codes import ResponseCode
+from kerolox.node.broker.access import User
+from kerolox.node.broker.call import Call, Read
+from kerolox.node.broker.errors import BadFilter
+from kerolox.node.broker.subscriptions import Subscription
 from kerolox.protocol.properties import decode_properties
 from kerolox.protocol.sql import SQL92, SqlError, SqlFilter
 from kerolox.store import Pulled
@@ -19,14 +17,14 @@ MAX_SIFTED_MESSAGES = 800  # By one pull, as in RocketMQ.
 MAX_SIFTING_STEPS = 20_000  # So a long filter looks at fewer, and holds the event loop no longer.
 
 
-class Checked(msgspec.Struct, rename="camel"):
-    topic: str = ""
-    sub_string: str = ""
-    expression_type: str = "TAG"
+class CheckFilter(Read[None]):
+    during_takeover = True
 
+    topic: str
+    subscription: Subscription
 
-class CheckRequest(msgspec.Struct, rename="camel"):
-    subscription_data: Checked
+    def authorize(self, user: User) -> None:
+        user.require_read(self.topic)
 
 
 _in_use: WeakValueDictionary[str, SqlFilter] = WeakValueDictionary()  # So all waiting pulls share theirs.
@@ -37,9 +35,7 @@ def sql_filter(expression: str) -> SqlFilter:
     try:
         return _in_use.get(expression) or _in_use.setdefault(expression, SqlFilter(expression))
     except SqlError as error:
-        raise Refusal(
-            ResponseCode.SUBSCRIPTION_PARSE_FAILED, "bad_filter", error.cause, error.remedy
-        ) from None
+        raise BadFilter("bad_filter", error.cause, error.remedy) from None
 
 
 def compiled(subscription: Subscription) -> tuple[frozenset[str] | None, SqlFilter | None]:
@@ -49,18 +45,8 @@ def compiled(subscription: Subscription) -> tuple[frozenset[str] | None, SqlFilt
     return subscription.tags(), None
 
 
-def parse_checked(body: bytes) -> Checked:
-    try:
-        return msgspec.json.decode(body, type=CheckRequest).subscription_data
-    except (ValueError, RecursionError, msgspec.DecodeError) as fault:
-        cause = f"the request to check a filter cannot be read ({quoted(str(fault))})"
-        raise Refusal(ResponseCode.SYSTEM_ERROR, "bad_body", cause, "Check the client") from None
-
-
-def check_filter(call: Call) -> None:
-    checked = parse_checked(call.request.body)
-    compiled(Subscription(checked.sub_string, checked.expression_type))
-    call.answer()
+def check_filter(request: CheckFilter, call: Call) -> None:
+    compiled(request.subscription)
 
 
 def sifting_limit(sql: SqlFilter) -> int:

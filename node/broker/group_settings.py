@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict, cast
 
-from kerolox.node.broker.errors import invalid, quoted
+from kerolox.node.broker.errors import Invalid, quoted
 from kerolox.store import State
 
 GROUP_SETTINGS = "group_settings"
@@ -55,5 +55,5 @@ def checked_settings(given: Mapping[str, Any]) -> GroupSettings:
         settings[name] = value
         if type(value) is not type(default) or value not in range(2**31):
             wanted = "true or false" if isinstance(default, bool) else "a whole number, 0 or more"
-            raise invalid("bad_field", f"the group's {name} is {quoted(str(value))}", f"Give {wanted}")
+            raise Invalid("bad_field", f"the group's {name} is {quoted(str(value))}", f"Give {wanted}")
     return cast(GroupSettings, settings)

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from kerolox.node.broker.errors import Refusal
-from kerolox.protocol.codes import ResponseCode
+from kerolox.node.broker.errors import Conflict, IllegalMessage, TooLarge
 from kerolox.protocol.light_queues import MAX_LIGHT_NAMES, MULTI_DISPATCH, light_name_fault, light_names
 from kerolox.protocol.limits import MAX_PROPERTIES_BYTES
 from kerolox.protocol.properties import decode_properties
@@ -30,18 +29,15 @@ def check_light_queues(writer: Writer, messages: list[bytes]) -> None:
         if len(names) > MAX_LIGHT_NAMES or size > MAX_PROPERTIES_BYTES:
             cause = f"with offsets in {len(names):,} light queues, the properties could take {size:,} bytes"
             remedy = f"Name at most {MAX_LIGHT_NAMES:,}, and stay within {MAX_PROPERTIES_BYTES:,} bytes"
-            raise Refusal(ResponseCode.MESSAGE_ILLEGAL, "too_large", cause, remedy)
+            raise TooLarge("too_large", cause, remedy)
         for name in names:
             if not writer.has_light_queue(name):
                 if fault := light_name_fault(name):
-                    cause, _, remedy = fault.rpartition("; ")
-                    raise Refusal(
-                        ResponseCode.MESSAGE_ILLEGAL, "illegal_name", cause, remedy[0].upper() + remedy[1:]
-                    )
+                    raise IllegalMessage("illegal_name", fault.cause, fault.remedy)
                 new[name] = None
     if new and writer.light_queue_count + len(new) > MAX_LIGHT_QUEUES:
         cause = f"that would make over {MAX_LIGHT_QUEUES:,} light queues"
-        raise Refusal(ResponseCode.NO_PERMISSION, "too_many_light_queues", cause, "Delete some, as topics")
+        raise Conflict("too_many_light_queues", cause, "Delete some, as topics")
 
 
 def reserve_light_queues(writer: Writer, properties: Mapping[str, str]) -> None:

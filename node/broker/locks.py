@@ -13,49 +13,42 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import msgspec
-import orjson
-
+from kerolox.node.broker.access import User
 from kerolox.node.broker.appender import Appender
-from kerolox.node.broker.call import Call, Caller
-from kerolox.node.broker.errors import Refusal, check_name, quoted
-from kerolox.node.broker.topics import Catalog
-from kerolox.node.remoting.heartbeats import MAX_CLIENT_ID_LENGTH
-from kerolox.protocol.codes import ResponseCode
+from kerolox.node.broker.call import A, Call, Caller, Handlers, Write
+from kerolox.node.broker.errors import Conflict, Refusal, check_name
+from kerolox.node.broker.topics import Catalog, MessageQueue
 from kerolox.protocol.limits import group_name_fault
-from kerolox.store import Change, Delete, Put
+from kerolox.store import Delete, Put
 
 LOCKS = "locks"  # "group/topic/queue id" to the owner's client id and socket address.
 LIFETIME_S = 60
 TRUSTED_S = 35  # Clients rely on a grant for 30 s from its answer, which takes time. They renew every 20 s.
 MAX_LOCKS = 200_000
-MAX_REQUEST_BYTES = 8 * 1024 * 1024
 
 
-class LockedQueue(msgspec.Struct, frozen=True, rename="camel"):
-    topic: str
-    queue_id: int
-    broker_name: str = ""
+class LockRequest(Write[A]):
+    """Never repeated: an unlock that came twice, or was overtaken, could free a later lock."""
 
-
-class LockRequest(msgspec.Struct, rename="camel"):
-    consumer_group: str
+    group: str
     client_id: str
-    mq_set: list[LockedQueue] = []
+    queues: list[MessageQueue]
+
+    def __post_init__(self) -> None:
+        check_name(group_name_fault(self.group))
+
+    def authorize(self, user: User) -> None:
+        user.require_group(self.group)
+        for topic in dict.fromkeys(queue.topic for queue in self.queues):
+            user.require_read(topic)
 
 
-def parse_lock_request(body: bytes) -> LockRequest:
-    try:
-        if len(body) > MAX_REQUEST_BYTES:
-            raise ValueError(f"it has over {MAX_REQUEST_BYTES:,} bytes")
-        request = msgspec.json.decode(body, type=LockRequest, strict=False)
-        if not 0 < len(request.client_id) <= MAX_CLIENT_ID_LENGTH:
-            raise ValueError(f"its client id must have 1 to {MAX_CLIENT_ID_LENGTH:,} characters")
-    except (ValueError, RecursionError, msgspec.DecodeError) as fault:
-        cause = f"the request to lock or unlock cannot be read ({quoted(str(fault))})"
-        raise Refusal(ResponseCode.SYSTEM_ERROR, "bad_body", cause, "Check the client") from None
-    check_name(group_name_fault(request.consumer_group))
-    return request
+class LockQueues(LockRequest[list[MessageQueue]]):
+    """Gives those that it has been granted."""
+
+
+class UnlockQueues(LockRequest[None]):
+    """Those that are another client's stay locked."""
 
 
 class Owner(NamedTuple):
@@ -64,7 +57,7 @@ class Owner(NamedTuple):
 
 
 @dataclass(slots=True)
-class Lease:
+class Lock:
     owner: Owner
     granted_at: float
     caller: Caller | None = None  # None if an earlier master granted it.
@@ -83,83 +76,76 @@ class Locks:
         self._catalog = catalog
         self._loop = asyncio.get_running_loop()
         self._began_at = self._loop.time()
-        self._by_group: dict[str, dict[str, Lease]] | None = None  # Mirrors the table, once that is known.
+        self._by_group: dict[str, dict[str, Lock]] | None = None  # Mirrors the table, once that is known.
+        self.handlers: Handlers = {LockQueues: self._lock, UnlockQueues: self._unlock}
 
-    def lock(self, call: Call) -> None:
-        request = parse_lock_request(call.request.body)
-        group, now, state = request.consumer_group, self._loop.time(), self._appender.state()
+    def _lock(self, request: LockQueues, call: Call) -> list[MessageQueue]:
+        group, now, state = request.group, self._loop.time(), self._appender.state()
         owner = Owner(request.client_id, call.caller.born_host.hex())
-        leases = self._leases().get(group, {})
-        granted: dict[str, LockedQueue] = {}
-        for queue in request.mq_set:
+        locks = self._locks().get(group, {})
+        granted: dict[str, MessageQueue] = {}
+        for queue in request.queues:
             key, topic = _key(group, queue), self._catalog.find(state, queue.topic)
-            lease = leases.get(key)
-            is_free = lease is None or lease.owner.client_id == owner.client_id or not lease.is_live(now)
+            lock = locks.get(key)
+            is_free = lock is None or lock.owner.client_id == owner.client_id or not lock.is_live(now)
             if is_free and topic and 0 <= queue.queue_id < topic["readQueueNums"]:
                 granted[key] = queue
-        answer = orjson.dumps({"lockOKMQSet": msgspec.to_builtins(list(granted.values()))})
         if not granted:
-            call.answer(body=answer)
-            return
-        if len(state.table(LOCKS)) + sum(key not in leases for key in granted) > MAX_LOCKS:
+            return []
+        if len(state.table(LOCKS)) + sum(key not in locks for key in granted) > MAX_LOCKS:
             cause = f"that would lock over {MAX_LOCKS:,} queues"
-            raise Refusal(ResponseCode.NO_PERMISSION, "too_many_locks", cause, "Stop some ordered consumers")
-        changed = [key for key in granted if key not in leases or leases[key].owner != owner]
+            raise Conflict("too_many_locks", cause, "Stop some ordered consumers")
+        changed = [key for key in granted if key not in locks or locks[key].owner != owner]
         # One record is enough to prove, for a whole renewal, that we are still the master.
         keys = changed or [next(iter(granted))]
-        self._appender.change([Put(LOCKS, key, list(owner)) for key in keys], call, answer)
-        self._leases().setdefault(group, leases).update(
-            {key: Lease(owner, now, call.caller) for key in granted}
-        )
+        self._appender.change([Put(LOCKS, key, list(owner)) for key in keys])
+        self._locks().setdefault(group, locks).update({key: Lock(owner, now, call.caller) for key in granted})
+        return list(granted.values())
 
-    def unlock(self, call: Call) -> None:
-        request = parse_lock_request(call.request.body)
-        leases = self._leases().get(request.consumer_group, {})
+    def _unlock(self, request: UnlockQueues, call: Call) -> None:
+        locks = self._locks().get(request.group, {})
         freed: list[str] = []
-        for key in dict.fromkeys(_key(request.consumer_group, queue) for queue in request.mq_set):
-            lease = leases.get(key)
-            if lease is None or lease.owner.client_id != request.client_id:
+        for key in dict.fromkeys(_key(request.group, queue) for queue in request.queues):
+            lock = locks.get(key)
+            if lock is None or lock.owner.client_id != request.client_id:
                 continue
-            if lease.came_through(call.caller):
+            if lock.came_through(call.caller):
                 freed.append(key)
             else:  # Connections have no order, so this may be older than the grant, which its client trusts.
-                lease.lifetime_s = TRUSTED_S
+                lock.lifetime_s = TRUSTED_S
         if freed:
-            self._free(freed, call)
-        else:
-            call.answer()
+            self._free(freed)
 
     def holds_any(self, group: str) -> bool:
         """Whether the group consumes in order now."""
         now = self._loop.time()
-        return any(lease.is_live(now) for lease in self._leases().get(group, {}).values())
+        return any(lock.is_live(now) for lock in self._locks().get(group, {}).values())
 
     def expire(self, now: float) -> None:
         """Take lapsed locks out of the log, or the next master would start them again."""
         with suppress(Refusal):  # They wait for the next time.
-            groups = self._leases().values()
-            if lapsed := [key for leases in groups for key, each in leases.items() if not each.is_live(now)]:
+            groups = self._locks().values()
+            if lapsed := [key for locks in groups for key, each in locks.items() if not each.is_live(now)]:
                 self._free(lapsed)
 
-    def _free(self, keys: list[str], call: Call | None = None) -> None:
-        changes: list[Change] = [Delete(LOCKS, key) for key in keys]
-        self._appender.change(changes, call)
-        by_group = self._leases()
+    def _free(self, keys: list[str]) -> None:
+        self._appender.change([Delete(LOCKS, key) for key in keys])
+        by_group = self._locks()
         for key in keys:
             group = _group_of(key)
             del by_group[group][key]
             if not by_group[group]:
                 del by_group[group]
 
-    def _leases(self) -> dict[str, dict[str, Lease]]:
+    def _locks(self) -> dict[str, dict[str, Lock]]:
         if self._by_group is None:
             table, self._by_group = self._appender.state().table(LOCKS), {}
             for key, owner in table.items():
-                self._by_group.setdefault(_group_of(key), {})[key] = Lease(Owner(*owner), self._began_at)
+                self._by_group.setdefault(_group_of(key), {})[key] = Lock(Owner(*owner), self._began_at)
         return self._by_group
 
 
-def _key(group: str, queue: LockedQueue) -> str:
+def _key(group: str, queue: MessageQueue) -> str:
     return f"{group}/{queue.topic}/{queue.queue_id}"
 
 

@@ -1,17 +1,19 @@
 """How far each consumer group has read. Offsets are log records, so they fail over with the messages."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 
+from kerolox.node.broker.access import User
 from kerolox.node.broker.appender import Appender
-from kerolox.node.broker.call import Call, Caller
-from kerolox.node.broker.errors import Refusal, check_name, quoted
+from kerolox.node.broker.call import A, Call, Caller, Handlers, Int64, QueueOffset, Read, Request, Write
+from kerolox.node.broker.errors import Conflict, NoMatch, Refusal, check_name, quoted
+from kerolox.node.broker.groups import Groups
+from kerolox.node.broker.known_groups import KnownGroups
+from kerolox.node.broker.reads import Reads
 from kerolox.node.broker.seeks import Seeks
 from kerolox.node.broker.topics import Catalog, no_such_queue, offsets_table
-from kerolox.protocol.codes import ResponseCode
-from kerolox.protocol.frames import ONE_WAY
 from kerolox.protocol.limits import group_name_fault
-from kerolox.store import Change, Put, Store
+from kerolox.store import Put
 from kerolox.store.host import Host
 
 MAX_OFFSETS_PER_TOPIC = 1_000_000
@@ -25,48 +27,63 @@ RECENT_LOG_BYTES = 8 * 2**30
 RECENT_MS = 3600_000
 
 
+class OffsetRequest(Request[A]):
+    group: str
+    topic: str
+    queue_id: Int64
+
+    def authorize(self, user: User) -> None:
+        user.require_read(self.topic)
+        user.require_group(self.group)
+
+
+class ReadOffset(OffsetRequest[int], Read[int]):
+    zero_if_new: bool = True
+
+
+class CommitOffset(OffsetRequest[None], Write[None]):
+    commits_offset = True
+
+    offset: QueueOffset
+
+
 class Offsets:
     def __init__(
         self,
-        store: Store,
+        reads: Reads,
         appender: Appender,
         catalog: Catalog,
+        known: KnownGroups,
+        groups: Groups,
         host: Host,
-        has_members: Callable[[str], bool],
     ) -> None:
-        self._has_members = has_members
-        self._store = store
+        self._reads = reads
         self._appender = appender
         self._catalog = catalog
+        self._known = known
+        self._groups = groups
         self._host = host
         self._coalesced: dict[tuple[str, str], int] = {}  # By topic and key; newer than the log's.
         self._seeks = Seeks(appender)
-        self.on_first_offset: Callable[[str, str], None] = lambda group, topic: None  # Of some queue.
-        self.on_topic_forgotten: Callable[[str], None] = lambda topic: None
+        self.handlers: Handlers = {ReadOffset: self._read, CommitOffset: self._commit}
 
     def get(self, group: str, topic: str, queue_id: int) -> int | None:
         key = offset_key(group, queue_id)
         return self._coalesced.get((topic, key), self._appender.state().table(offsets_table(topic)).get(key))
 
-    def read(self, call: Call) -> None:
-        group, topic, queue_id = call.text("consumerGroup"), call.text("topic"), call.number("queueId")
-        offset = self.get(group, topic, queue_id)
-        self._seeks.note_read(topic, offset_key(group, queue_id))
-        if offset is None:
-            call.caller.spawn(call, self._answer_new_group(call, group, topic, queue_id))
-        else:
-            call.answer({"offset": str(offset)})
+    def _read(self, request: ReadOffset, call: Call) -> int | Awaitable[int]:
+        offset = self.get(request.group, request.topic, request.queue_id)
+        self._seeks.note_read(request.topic, offset_key(request.group, request.queue_id))
+        return self._start_of_new_group(request) if offset is None else offset
 
-    def commit(self, call: Call) -> None:
-        group, name, queue_id = call.text("consumerGroup"), call.text("topic"), call.number("queueId")
-        offset = call.number("commitOffset", legal=QUEUE_OFFSETS)
+    def _commit(self, request: CommitOffset, call: Call) -> None:
+        group, name, queue_id, offset = request.group, request.topic, request.queue_id, request.offset
         check_name(group_name_fault(group))
-        state = self._appender.state()
-        topic = self._catalog.require(state, name)
+        topic = self._catalog.require(self._appender.state(), name)
         queues = max(topic["readQueueNums"], topic["writeQueueNums"])
         if not 0 <= queue_id < queues:
             raise no_such_queue(name, queue_id, queues)
-        if call.request.flag & ONE_WAY:
+        if call.one_way:
             self.note(group, name, queue_id, offset)
             return
         key = offset_key(group, queue_id)
@@ -74,13 +91,13 @@ class Offsets:
             cause = (
                 f"{name!r} would have over {MAX_OFFSETS_PER_TOPIC:,} offsets, or too many topics have some"
             )
-            raise Refusal(ResponseCode.NO_PERMISSION, "too_many_offsets", cause, "Use fewer groups")
+            raise Conflict("too_many_offsets", cause, "Use fewer groups")
         # Only a tool commits for a group that had no members at the seek, and has none now.
         seek = self._seeks.pending(name, key)
-        if seek and (seek["had_members"] or self._has_members(group)):
-            self._appender.change([Put(offsets_table(name), key, seek["target"])], call)
+        if seek and (seek["had_members"] or self._groups.has_members(group)):
+            self._appender.change([Put(offsets_table(name), key, seek["target"])])
             return
-        self._store_offsets([(name, key, offset)], call)
+        self._store_offsets([(name, key, offset)])
         self._coalesced.pop((name, key), None)
         if seek:
             self._seeks.end(name, key)
@@ -93,25 +110,15 @@ class Offsets:
             return
         self._coalesced[key] = offset
         if is_new and self._has_room(*key):  # It can be read from now on, so it must be listed too.
-            self.on_first_offset(group, topic)
+            self._known.note_offset(group, topic)
 
-    def seek(self, group: str, topic: str, targets: Mapping[int, int]) -> list[Change]:
-        """The changes that move a group. Call `on_seek` once they are staged."""
-        changes: list[Change] = []
-        has_members = self._has_members(group)
-        for queue_id, target in targets.items():
-            key = offset_key(group, queue_id)
-            changes += (
-                Put(offsets_table(topic), key, target),
-                self._seeks.begin(topic, key, target, has_members),
-            )
-        return changes
-
-    def on_seek(self, group: str, topic: str, queue_ids: Iterable[int]) -> None:
-        self.on_first_offset(group, topic)
-        for queue_id in queue_ids:
-            self._coalesced.pop((topic, offset_key(group, queue_id)), None)
-            self._seeks.forget(topic, offset_key(group, queue_id))
+    def seek(self, group: str, topic: str, targets: Mapping[int, int]) -> None:
+        """Move a group to these offsets, which are by queue id."""
+        keyed = {offset_key(group, queue_id): target for queue_id, target in targets.items()}
+        self._seeks.begin(topic, keyed, had_members=self._groups.has_members(group))
+        self._known.note_offset(group, topic)
+        for key in keyed:
+            self._coalesced.pop((topic, key), None)
 
     def redirect(self, caller: Caller, group: str, topic: str, queue_id: int, offset: int) -> int | None:
         """Where a seek sends this pull, if one does."""
@@ -132,18 +139,16 @@ class Offsets:
 
     def forget_topic(self, topic: str) -> None:
         self._coalesced = {key: offset for key, offset in self._coalesced.items() if key[0] != topic}
-        self.on_topic_forgotten(topic)
+        self._known.forget_topic(topic)
 
     def forget_group(self, group: str) -> None:
         prefix = offset_key(group, "")
         self._coalesced = {key: at for key, at in self._coalesced.items() if not key[1].startswith(prefix)}
 
-    def _store_offsets(self, offsets: list[tuple[str, str, int]], call: Call | None = None) -> None:
-        state = self._appender.state()
-        new = [(topic, key) for topic, key, _ in offsets if key not in state.table(offsets_table(topic))]
-        self._appender.change([Put(offsets_table(topic), key, at) for topic, key, at in offsets], call)
-        for topic, key in new:
-            self.on_first_offset(key.partition("/")[0], topic)
+    def _store_offsets(self, offsets: list[tuple[str, str, int]]) -> None:
+        self._appender.change([Put(offsets_table(topic), key, at) for topic, key, at in offsets])
+        for topic, key, _ in offsets:
+            self._known.note_offset(key.partition("/")[0], topic)
 
     def _has_room(self, topic: str, key: str) -> bool:
         state = self._appender.state()
@@ -151,20 +156,20 @@ class Offsets:
             return key in table or len(table) < MAX_OFFSETS_PER_TOPIC
         return len(state.table_names()) < MAX_TABLES
 
-    async def _answer_new_group(self, call: Call, group: str, topic: str, queue_id: int) -> None:
-        if call.flag("setZeroIfNotFound", True) and await self._is_recent(topic, queue_id):
-            call.answer({"offset": "0"})
-            return
+    async def _start_of_new_group(self, request: ReadOffset) -> int:
+        group, topic, queue_id = request.group, request.topic, request.queue_id
+        if request.zero_if_new and await self._is_recent(topic, queue_id):
+            return 0
         cause = f"the group {quoted(group)} has no offset in queue {queue_id} of {quoted(topic)}"
-        raise Refusal(ResponseCode.QUERY_NOT_FOUND, "no_offset", cause, "Choose where to start")
+        raise NoMatch("no_offset", cause, "Choose where to start")
 
     async def _is_recent(self, topic: str, queue_id: int) -> bool:
-        first, end = self._store.queue_range(topic, queue_id)
+        first, end = self._reads.bounds(topic, queue_id)
         if first > 0 or end == 0:
             return False
-        if self._store.log_end - self._store.log_start < RECENT_LOG_BYTES:
+        if self._reads.store.log_end - self._reads.store.log_start < RECENT_LOG_BYTES:
             return True
-        stored_ms = await self._store.store_time(topic, queue_id, 0)
+        stored_ms = await self._reads.store_time(topic, queue_id, 0)
         return stored_ms is not None and self._host.wall_ms() - stored_ms < RECENT_MS
 
 

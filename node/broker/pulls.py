@@ -1,42 +1,39 @@
 """Serve pulls, and hold those that find nothing until reput brings a matching message.
 
-Invariant: an offset is called illegal (21) only if it lies outside the queue as the log's end has it,
+Invariant: an offset is called illegal only if it lies outside the queue as the log's end has it,
 or an operator has moved the group.
 A consumer that is merely ahead of the confirm offset waits, as does one that a successor may have served.
 """
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from enum import IntEnum, auto
+from functools import partial
 from math import inf
 
+from msgspec import Struct
+
+from kerolox.node.broker.access import User
 from kerolox.node.broker.appender import Appender
-from kerolox.node.broker.call import ANSWER_WITHIN_S, Call, Caller
-from kerolox.node.broker.counters import Figures
-from kerolox.node.broker.errors import NotYet, Refusal, check_name
-from kerolox.node.broker.filters import compiled, sift, sifting_limit
+from kerolox.node.broker.call import ANSWER_WITHIN_S, Call, Caller, Handled, Handlers, Read
+from kerolox.node.broker.counters import Counters
+from kerolox.node.broker.errors import Conflict, NotYet, TooManyPulls, check_name
+from kerolox.node.broker.filters import CheckFilter, check_filter, compiled, sift, sifting_limit
 from kerolox.node.broker.group_settings import GROUP_SETTINGS, GroupSettings
 from kerolox.node.broker.groups import Groups
-from kerolox.node.broker.offsets import QUEUE_OFFSETS, Offsets
+from kerolox.node.broker.known_groups import KnownGroups
+from kerolox.node.broker.offsets import Offsets
+from kerolox.node.broker.reads import LongPolls, Queue, Reads
+from kerolox.node.broker.subscriptions import Subscription
 from kerolox.node.broker.topics import Catalog, no_such_queue, no_such_topic, not_permitted
-from kerolox.node.remoting.heartbeats import Subscription
-from kerolox.protocol.codes import (
-    PERM_READ,
-    PULL_COMMITS,
-    PULL_HAS_FILTER,
-    PULL_MAY_WAIT,
-    SEEK,
-    RequestCode,
-    ResponseCode,
-)
-from kerolox.protocol.limits import group_name_fault
+from kerolox.protocol.flags import PERM_READ
+from kerolox.protocol.limits import TOOLS_GROUP, group_name_fault
 from kerolox.protocol.sql import SQL92, SqlFilter
 from kerolox.replication.ha.master import Master
-from kerolox.store import Expired, Pulled
+from kerolox.store import Pulled, State
 
-PULLS = frozenset({RequestCode.PULL_MESSAGE, RequestCode.LITE_PULL_MESSAGE})
 MAX_PULL_MESSAGES = 1024
 MAX_PULL_BYTES = 1024 * 1024  # The first message goes out whatever its size.
 MAX_WAIT_MS = 60_000
@@ -45,39 +42,74 @@ MAX_HELD_BYTES = 32 * 1024 * 1024  # Of one connection's pulls and their filters
 TAG_BYTES = 100  # What a tag costs in a set, besides its text.
 
 
-def wait_s(call: Call) -> float:
-    """How long a pull lets itself be held."""
-    if not call.number("sysFlag") & PULL_MAY_WAIT:
-        return 0
-    return max(0, min(call.number("suspendTimeoutMillis", 0), MAX_WAIT_MS)) / 1000
+class PullStatus(IntEnum):
+    FOUND = auto()
+    NOTHING_NEW = auto()
+    ASK_AGAIN = auto()  # At once, from the next offset.
+    OUT_OF_RANGE = auto()
+    MOVED_BY_SEEK = auto()
 
 
-def prepare_repeat(call: Call, wait_until: float, now: float) -> None:
+class PullResult(Struct, gc=False):
+    status: PullStatus
+    next_offset: int
+    first: int  # The queue's bounds.
+    end: int
+    records: bytes = b""
+
+
+class Pull(Read[PullResult]):
+    during_takeover = True  # It is served what is known to be confirmed.
+    commits_offset = True
+
+    group: str
+    topic: str
+    queue_id: int
+    offset: int
+    max_messages: int
+    wait_ms: int = 0
+    commit: int | None = None  # The group's offset.
+    expression: str | None = None  # Without one, the filter is that of the consumer's heartbeat.
+    filter_kind: str = "TAG"
+    filter_version: int = 0
+
+    def authorize(self, user: User) -> None:
+        user.require_read(self.topic)
+        if self.group != TOOLS_GROUP or self.commit is not None:  # A tail names a group only because it must.
+            user.require_group(self.group)
+
+    @property
+    def wait_s(self) -> float:
+        """How long it lets itself be held."""
+        return max(0, min(self.wait_ms, MAX_WAIT_MS)) / 1000
+
+
+def prepare_repeat(call: Call, request: Pull, wait_until: float, now: float) -> None:
     """A pull commits its offset on arrival only: a repeat could undo a later commit."""
     call.deadline = now + ANSWER_WITHIN_S
-    call.request.fields["sysFlag"] = str(call.number("sysFlag") & ~PULL_COMMITS)
-    call.request.fields["suspendTimeoutMillis"] = str(max(0, int((wait_until - now) * 1000)))
-
-
-def answer_empty(call: Call) -> None:
-    """Let a consumer ask again at once, where an error would pause it for 3 s."""
-    offset = call.number("queueOffset")
-    _answer(call, ResponseCode.PULL_NOT_FOUND, offset, 0, offset)
+    request.commit, request.wait_ms = None, max(0, int((wait_until - now) * 1000))
 
 
 @dataclass(slots=True, eq=False)
-class Pull:
+class _Open:
+    """A pull that has passed its checks."""
+
     call: Call
-    group: str
-    queue: tuple[str, int]
-    asked: int
+    request: Pull
+    queue: Queue
     offset: int  # Moves past messages that the filter skips while the pull is held.
     max_messages: int
     tags: frozenset[str] | None
     sql: SqlFilter | None
     wait_until: float
-    timer: asyncio.TimerHandle | None = None
-    held_bytes: int = 0
+    was_held: bool = False
+
+
+@dataclass(slots=True)
+class _Hold:
+    timer: asyncio.TimerHandle
+    on_news: Callable[[], None]
+    size_bytes: int
 
 
 class Pulls:
@@ -86,80 +118,68 @@ class Pulls:
         master: Master,
         appender: Appender,
         catalog: Catalog,
+        reads: Reads,
+        polls: LongPolls,
         groups: Groups,
+        known_groups: KnownGroups,
         offsets: Offsets,
-        figures: Figures,
+        counters: Counters,
     ) -> None:
-        self._figures = figures
+        self.handlers: Handlers = {Pull: self.pull, CheckFilter: check_filter}
         self._master = master
-        self._store = master.store
         self._appender = appender
         self._catalog = catalog
+        self._reads = reads
+        self._polls = polls
         self._groups = groups
+        self._known_groups = known_groups
         self._offsets = offsets
+        self._counters = counters
         self._loop = asyncio.get_running_loop()
-        self._by_queue: dict[tuple[str, int], dict[Pull, None]] = {}
-        self._by_caller: dict[Caller, dict[Pull, None]] = {}
+        self._held: dict[Caller, dict[_Open, _Hold]] = {}
         self._held_bytes: Counter[Caller] = Counter()
         self._filter_uses: Counter[tuple[Caller, SqlFilter]] = Counter()
         self._held_count = 0
-        self.has_used_sql: Callable[[str, str], bool] = lambda group, topic: False
 
-    def pull(self, call: Call) -> None:
-        group, name, queue_id = call.text("consumerGroup"), call.text("topic"), call.number("queueId")
-        offset, sys_flag = call.number("queueOffset"), call.number("sysFlag")
-        max_messages = max(1, min(call.number("maxMsgNums"), MAX_PULL_MESSAGES))
+    def pull(self, request: Pull, call: Call) -> PullResult | Handled:
+        group, queue, state = request.group, (request.topic, request.queue_id), self._appender.known_state()
         check_name(group_name_fault(group))
-        self._check_queue(name, queue_id)
-        if settings := self._appender.known_state().table(GROUP_SETTINGS).get(group):
+        self._check_queue(state, *queue)
+        if settings := state.table(GROUP_SETTINGS).get(group):
             self._check_group(call.caller, group, settings)
-        tags, sql = compiled(self._subscription(call, group, name, sys_flag))
-        wait_until = self._loop.time() + wait_s(call)
-        pull = Pull(call, group, (name, queue_id), offset, offset, max_messages, tags, sql, wait_until)
-        self._groups.note_pull(call.caller, group, pull.queue, wait_until)
-        if self._redirect(pull):
-            return
+        tags, sql = compiled(self._subscription(call.caller, request))
+        wait_until = self._loop.time() + request.wait_s
+        count = max(1, min(request.max_messages, MAX_PULL_MESSAGES))
+        pull = _Open(call, request, queue, request.offset, count, tags, sql, wait_until)
+        self._groups.note_pull(call.caller, group, queue, wait_until)
+        if moved := self._redirect(pull):
+            return moved
         # During a takeover the topic may be gone in the unconfirmed tail. The next pull commits again.
-        commits = sys_flag & PULL_COMMITS and self._master.writer
-        if commits and (committed := call.number("commitOffset")) in QUEUE_OFFSETS:
-            self._offsets.note(group, name, queue_id, committed)
-        self._serve(pull)
+        if request.commit is not None and request.commit >= 0 and self._master.writer:
+            self._offsets.note(group, *queue, request.commit)
+        return self._serve(pull)
 
     def redirect(self, group: str, topic: str, queue_ids: Iterable[int]) -> None:
         """Tell a group's held pulls of a seek."""
-        for queue_id in queue_ids:
-            for pull in list(self._by_queue.get((topic, queue_id), ())):
-                if pull.group == group and self._redirect(pull):
-                    self._release(pull)
-
-    def wake(self, queues: Collection[tuple[str, int]]) -> None:
-        if not self._by_queue:
-            return
-        for queue in queues:
-            for pull in list(self._by_queue.get(queue, ())):
+        queues = {(topic, queue_id) for queue_id in queue_ids}
+        for pull in self._held_pulls():
+            if pull.request.group == group and pull.queue in queues and (moved := self._redirect(pull)):
                 self._release(pull)
-                if pull.call.caller.congested:
-                    self._finish(
-                        pull, ResponseCode.PULL_RETRY_IMMEDIATELY, pull.offset
-                    )  # It asks again when it can read.
-                else:
-                    self._serve(pull)
+                pull.call.answer(moved)
 
     def forget(self, caller: Caller) -> None:
-        for pull in list(self._by_caller.get(caller, ())):
+        for pull in list(self._held.get(caller, ())):
             self._release(pull)
 
     def close(self) -> None:
         """Hand the held pulls back, to be tried at the next master."""
-        for pull in [pull for pulls in self._by_caller.values() for pull in pulls]:
+        for pull in self._held_pulls():
             self._release(pull)
-            prepare_repeat(pull.call, pull.wait_until, self._loop.time())
+            prepare_repeat(pull.call, pull.request, pull.wait_until, self._loop.time())
             pull.call.caller.retry(pull.call)
 
-    def _check_queue(self, name: str, queue_id: int) -> None:
-        # A master that is still taking over serves what it knows to be confirmed.
-        writer = self._master.writer
-        topic = self._catalog.find(writer.state if writer else self._store.state, name)
+    def _check_queue(self, state: State, name: str, queue_id: int) -> None:
+        topic = self._catalog.find(state, name)
         if topic is None:
             self._appender.state()  # The topic may be in the unconfirmed tail; if so, this holds the pull.
             raise no_such_topic(name)
@@ -175,67 +195,59 @@ class Pulls:
             action, option = "broadcast", "-d true"
         else:
             return
-        cause, remedy = (
-            f"the group {group!r} is set not to {action}",
-            f"Run mqadmin updateSubGroup with {option}",
-        )
-        raise Refusal(ResponseCode.NO_PERMISSION, "group_disabled", cause, remedy)
+        cause = f"the group {group!r} is set not to {action}"
+        raise Conflict("group_disabled", cause, f"Run mqadmin updateSubGroup with {option}")
 
-    def _subscription(self, call: Call, group: str, topic: str, sys_flag: int) -> Subscription:
-        fields = call.request.fields
-        kind = fields.get("expressionType") or "TAG"
-        if sys_flag & PULL_HAS_FILTER:
-            return Subscription(fields.get("subscription", ""), kind)
-        subscription = self._groups.subscription(call.caller, group, topic)
-        if subscription and subscription.version >= call.number("subVersion", 0):
+    def _subscription(self, caller: Caller, request: Pull) -> Subscription:
+        group, topic, kind = request.group, request.topic, request.filter_kind
+        if request.expression is not None:
+            return Subscription(request.expression, kind)
+        subscription = self._groups.subscription(caller, group, topic)
+        if subscription and subscription.version >= request.filter_version:
             return subscription
         # The heartbeat is late. Clients compare tags again, so it is safe to send them everything.
         # They do not apply SQL again, and Go's pulls do not even say that they want it.
-        if kind == SQL92 or (subscription is None and self.has_used_sql(group, topic)):
+        if kind == SQL92 or (subscription is None and self._known_groups.has_used_sql(group, topic)):
             raise NotYet("no_heartbeat", "the consumer has not told of its SQL92 filter", "Send a heartbeat")
         return Subscription("*", kind)
 
-    def _redirect(self, pull: Pull) -> bool:
-        target = self._offsets.redirect(pull.call.caller, pull.group, *pull.queue, pull.asked)
-        if target is not None:
-            bounds = self._store.queue_range(*pull.queue)
-            pull.call.answer(_fields(target, *bounds) | {SEEK: "true"}, code=ResponseCode.PULL_OFFSET_MOVED)
-        return target is not None
+    def _redirect(self, pull: _Open) -> PullResult | None:
+        target = self._offsets.redirect(
+            pull.call.caller, pull.request.group, *pull.queue, pull.request.offset
+        )
+        return None if target is None else self._result(pull, PullStatus.MOVED_BY_SEEK, target)
 
-    def _serve(self, pull: Pull) -> None:
-        first, end = self._store.queue_range(*pull.queue)
-        writer = self._master.writer
+    def _serve(self, pull: _Open) -> PullResult | Handled:
+        first, end = self._reads.bounds(*pull.queue)
         if pull.offset < first:
-            self._finish(pull, ResponseCode.PULL_OFFSET_MOVED, first)
-        elif pull.offset < end:
+            return PullResult(PullStatus.OUT_OF_RANGE, first, first, end)
+        if pull.offset < end:
             if pull.sql:
-                pulled = self._sift_hot(pull, pull.sql)
+                pulled = self._sift_from_memory(pull, pull.sql)
             else:
-                pulled = self._store.pull_hot(
+                pulled = self._reads.from_memory(
                     *pull.queue, pull.offset, pull.max_messages, MAX_PULL_BYTES, pull.tags
                 )
             if pulled is None:
-                pull.call.caller.spawn(pull.call, self._serve_cold(pull))
-            elif pulled.count or pull.timer is None or pulled.next_offset < end:
-                self._deliver(pull, pulled)
-            else:
-                pull.offset = pulled.next_offset
-                self._hold(pull)
-        elif writer and pull.offset > (next_offset := writer.next_queue_offset(*pull.queue)):
-            if self._master.tracker.absent():
-                self._hold(pull)
-            else:
-                self._finish(pull, ResponseCode.PULL_OFFSET_MOVED, min(end, next_offset))
-        else:
-            self._hold(pull)
+                pull.call.deadline = self._loop.time() + ANSWER_WITHIN_S
+                pull.call.caller.spawn(pull.call, self._serve_from_disk(pull))
+                return Handled.LATER
+            if pulled.count or not pull.was_held or pulled.next_offset < end:
+                return self._deliver(pull, pulled, first, end)
+            pull.offset = pulled.next_offset
+        elif writer := self._master.writer:
+            next_offset = writer.next_queue_offset(*pull.queue)
+            if pull.offset > next_offset and not self._master.tracker.absent():
+                return PullResult(PullStatus.OUT_OF_RANGE, min(end, next_offset), first, end)
+        return self._hold(pull)
 
-    def _sift_hot(self, pull: Pull, sql: SqlFilter) -> Pulled | None:
+    def _sift_from_memory(self, pull: _Open, sql: SqlFilter) -> Pulled | None:
         """Reads double, so that a filter which takes most messages reads few in vain."""
         offset, stop, room_bytes = pull.offset, pull.offset + sifting_limit(sql), MAX_PULL_BYTES
         size, count = pull.max_messages, 0
         found: list[bytes] = []
         while count < pull.max_messages and offset < stop and room_bytes > 0:
-            read = self._store.pull_hot(
+            read = self._reads.from_memory(
                 *pull.queue, offset, min(size, stop - offset), room_bytes, None, stand_ins=True
             )
             if read is None or (found and len(read.data) > room_bytes):
@@ -245,60 +257,68 @@ class Pulls:
             size, count, room_bytes = 2 * size, count + matches, room_bytes - len(read.data)
         return Pulled(b"".join(found), count, offset) if found else None
 
-    async def _serve_cold(self, pull: Pull) -> None:
-        with suppress(Expired):
-            if pull.offset in range(*self._store.queue_range(*pull.queue)):
-                count = sifting_limit(pull.sql) if pull.sql else pull.max_messages
-                pulled = await self._store.pull(
-                    *pull.queue, pull.offset, count, MAX_PULL_BYTES, pull.tags, stand_ins=bool(pull.sql)
-                )
-                self._deliver(pull, sift(pulled, pull.sql, pull.max_messages) if pull.sql else pulled)
-                return
-        self._finish(
-            pull, ResponseCode.PULL_RETRY_IMMEDIATELY, pull.offset
-        )  # The queue moved meanwhile; the next pull learns how.
+    async def _serve_from_disk(self, pull: _Open) -> PullResult:
+        sql, count = pull.sql, sifting_limit(pull.sql) if pull.sql else pull.max_messages
+        pulled = await self._reads.read(*pull.queue, pull.offset, count, MAX_PULL_BYTES, pull.tags, bool(sql))
+        if pulled is None:  # The queue moved meanwhile; the next pull learns how.
+            return self._result(pull, PullStatus.ASK_AGAIN, pull.offset)
+        pulled = sift(pulled, sql, pull.max_messages) if sql else pulled
+        return self._deliver(pull, pulled, *self._reads.bounds(*pull.queue))
 
-    def _deliver(self, pull: Pull, pulled: Pulled) -> None:
-        if pulled.count:
-            self._figures.delivered_messages += pulled.count
-            self._figures.delivered_bytes += len(pulled.data)
-            self._groups.note_pull(pull.call.caller, pull.group, pull.queue, inf)
-        self._finish(
-            pull,
-            ResponseCode.SUCCESS if pulled.count else ResponseCode.PULL_RETRY_IMMEDIATELY,
-            pulled.next_offset,
-            pulled.data,
-        )
+    def _deliver(self, pull: _Open, pulled: Pulled, first: int, end: int) -> PullResult:
+        if not pulled.count:
+            return PullResult(PullStatus.ASK_AGAIN, pulled.next_offset, first, end)
+        self._counters.delivered_messages += pulled.count
+        self._counters.delivered_bytes += len(pulled.data)
+        self._groups.note_pull(pull.call.caller, pull.request.group, pull.queue, inf)
+        return PullResult(PullStatus.FOUND, pulled.next_offset, first, end, pulled.data)
 
-    def _hold(self, pull: Pull) -> None:
+    def _hold(self, pull: _Open) -> PullResult | Handled:
         wait_left_s, caller = pull.wait_until - self._loop.time(), pull.call.caller
         if wait_left_s <= 0:
-            self._finish_empty(pull)
-        elif self._held_count >= MAX_HELD_PULLS or self._held_bytes[caller] >= MAX_HELD_BYTES:
+            return self._empty(pull)
+        if self._held_count >= MAX_HELD_PULLS or self._held_bytes[caller] >= MAX_HELD_BYTES:
             cause = f"{self._held_count:,} pulls are already waiting, and there is no room for more"
-            pull.call.refuse(
-                Refusal(ResponseCode.FLOW_CONTROL, "too_many_pulls", cause, "Run fewer consumers")
-            )
-        else:
-            pull.timer = self._loop.call_later(wait_left_s, self._time_out, pull)
-            self._by_queue.setdefault(pull.queue, {})[pull] = None
-            self._by_caller.setdefault(caller, {})[pull] = None
-            pull.held_bytes = pull.call.size_bytes + sum(len(tag) + TAG_BYTES for tag in pull.tags or ())
-            self._held_bytes[caller] += pull.held_bytes + self._count_filter(pull, 1)
-            self._held_count += 1
+            raise TooManyPulls("too_many_pulls", cause, "Run fewer consumers")
+        size_bytes = pull.call.size_bytes + sum(len(tag) + TAG_BYTES for tag in pull.tags or ())
+        hold = _Hold(
+            self._loop.call_later(wait_left_s, self._time_out, pull), partial(self._wake, pull), size_bytes
+        )
+        self._held.setdefault(caller, {})[pull] = hold
+        self._polls.add(pull.queue, hold.on_news)
+        self._held_bytes[caller] += size_bytes + self._count_filter(pull, 1)
+        self._held_count += 1
+        pull.was_held = True
+        return Handled.LATER
 
-    def _release(self, pull: Pull) -> None:
-        if pull.timer:
-            pull.timer.cancel()
+    def _held_pulls(self) -> list[_Open]:
+        return [pull for pulls in self._held.values() for pull in pulls]
+
+    def _wake(self, pull: _Open) -> None:
+        self._release(pull)
+        try:
+            if pull.call.caller.congested:  # It asks again when it can read.
+                pull.call.answer(self._result(pull, PullStatus.ASK_AGAIN, pull.offset))
+            elif (result := self._serve(pull)) is not Handled.LATER:
+                pull.call.answer(result)
+        except TooManyPulls as refusal:
+            pull.call.refuse(refusal)
+
+    def _time_out(self, pull: _Open) -> None:
+        self._release(pull)
+        pull.call.answer(self._empty(pull))
+
+    def _release(self, pull: _Open) -> None:
+        caller = pull.call.caller
+        hold = self._held[caller].pop(pull)
+        hold.timer.cancel()
+        self._polls.remove(pull.queue, hold.on_news)
         self._held_count -= 1
-        self._held_bytes[pull.call.caller] -= pull.held_bytes + self._count_filter(pull, -1)
-        del self._by_queue[pull.queue][pull], self._by_caller[pull.call.caller][pull]
-        if not self._by_queue[pull.queue]:
-            del self._by_queue[pull.queue]
-        if not self._by_caller[pull.call.caller]:
-            del self._by_caller[pull.call.caller], self._held_bytes[pull.call.caller]
+        self._held_bytes[caller] -= hold.size_bytes + self._count_filter(pull, -1)
+        if not self._held[caller]:
+            del self._held[caller], self._held_bytes[caller]
 
-    def _count_filter(self, pull: Pull, step: int) -> int:
+    def _count_filter(self, pull: _Open, step: int) -> int:
         """Pulls share a parsed filter. Return its size for a connection's first use and its last, or 0."""
         if pull.sql is None:
             return 0
@@ -308,34 +328,11 @@ class Pulls:
             self._filter_uses[key] = after
         return 0 if before and after else pull.sql.size_bytes
 
-    def _time_out(self, pull: Pull) -> None:
-        self._release(pull)
-        self._finish_empty(pull)
-
-    def _finish_empty(self, pull: Pull) -> None:
-        self._finish(
-            pull,
-            ResponseCode.PULL_NOT_FOUND if pull.offset == pull.asked else ResponseCode.PULL_RETRY_IMMEDIATELY,
-            pull.offset,
+    def _empty(self, pull: _Open) -> PullResult:
+        has_skipped = pull.offset != pull.request.offset
+        return self._result(
+            pull, PullStatus.ASK_AGAIN if has_skipped else PullStatus.NOTHING_NEW, pull.offset
         )
 
-    def _finish(self, pull: Pull, code: ResponseCode, next_offset: int, records: bytes = b"") -> None:
-        first, end = self._store.queue_range(*pull.queue)
-        _answer(pull.call, code, next_offset, first, end, records)
-
-
-def _answer(
-    call: Call, code: ResponseCode, next_offset: int, first: int, end: int, records: bytes = b""
-) -> None:
-    call.answer(_fields(next_offset, first, end), records, code)
-
-
-def _fields(next_offset: int, first: int, end: int) -> dict[str, str]:
-    return {
-        "nextBeginOffset": str(next_offset),
-        "minOffset": str(first),
-        "maxOffset": str(end),
-        "suggestWhichBrokerId": "0",
-        "topicSysFlag": "0",
-        "groupSysFlag": "0",
-    }
+    def _result(self, pull: _Open, status: PullStatus, next_offset: int) -> PullResult:
+        return PullResult(status, next_offset, *self._reads.bounds(*pull.queue))

@@ -1,13 +1,12 @@
 """Store a message that is not plain: at once, or parked until its time. And let parked messages out."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from kerolox.node.broker.appender import Appender, disk_full
-from kerolox.node.broker.due_times import TIMER_DUE, Wait
-from kerolox.node.broker.errors import NotYet, Refusal
+from kerolox.node.broker.due_times import TIMER_DUE, Due
+from kerolox.node.broker.errors import NotYet, TooLarge, Unavailable
 from kerolox.node.broker.topics import Catalog, plain_topic
-from kerolox.protocol.codes import ResponseCode
 from kerolox.replication.ha.master import Master
 from kerolox.store import DiskFull, RecordTooLarge, Writer
 from kerolox.store.host import Host
@@ -17,8 +16,11 @@ from kerolox.store.parking import Parking
 MAX_PARKED = 20_000_000  # About 800 MB of memory.
 HAND_OVER_PAUSE_S = 1.5
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-class Depot:
+
+class Scheduler:
     def __init__(self, master: Master, appender: Appender, catalog: Catalog, host: Host) -> None:
         self.store = master.store
         self.now_ms = host.wall_ms
@@ -39,40 +41,34 @@ class Depot:
         return writer
 
     def pause(self) -> None:
+        """Write nothing unasked, for a hand-over."""
         if self._master.writer:
             self.store.parking.pause(HAND_OVER_PAUSE_S)
 
-    def check(self, message: Message, wait: Wait | None) -> None:
-        """Make the refusals of `put`, and store nothing."""
+    def check(self, message: Message, due: Due | None) -> None:
+        """Make the refusals of `stage`, and store nothing."""
         self.writer()
-        if wait and len(self.store.parked) >= MAX_PARKED:
+        if due and len(self.store.parked) >= MAX_PARKED:
             cause = f"{MAX_PARKED:,} timers, retries and half messages are waiting already"
-            raise Refusal(
-                ResponseCode.SERVICE_NOT_AVAILABLE,
-                "too_many_waiting",
-                cause,
-                "Retry when some have been delivered",
-            )
-        with store_refusals():
-            self.store.parking.check_fits(message, parked=wait is not None)
+            raise Unavailable("too_many_waiting", cause, "Retry when some have been delivered")
+        _or_refuse(self.store.parking.check_fits, message, parked=due is not None)
 
-    def put(self, message: Message, wait: Wait | None) -> tuple[int, int]:
-        """Return the log offset, and the queue offset or ticket. A missing topic is a group's own."""
-        self.check(message, wait)
-        writer = self.writer()
-        with store_refusals():
-            if not self._catalog.stored(writer.state, message.topic):
-                writer.stage_changes(
-                    self._catalog.put(writer.state, message.topic, plain_topic(1), self.now_ms())
-                )
-            if wait:
-                return self.store.parking.park(_timed(message, wait), *wait)
-            return writer.stage_message(message)
+    def put(self, message: Message, due: Due | None) -> None:
+        self.check(message, due)
+        self.stage(message, due)
 
-    def park_again(self, parked: Parked, message: Message, wait: Wait) -> None:
+    def stage(self, message: Message, due: Due | None) -> tuple[int, int]:
+        """After `check`. Return the log offset, and the queue offset or ticket."""
+        state = self._appender.state()
+        if not self._catalog.stored(state, message.topic):  # It is a group's own.
+            self._appender.change(self._catalog.put(state, message.topic, plain_topic(1), self.now_ms()))
+        if due:
+            return _or_refuse(self.store.parking.park, _timed(message, due), *due)
+        return _or_refuse(self.writer().stage_message, message)
+
+    def park_again(self, parked: Parked, message: Message, due: Due) -> None:
         self.writer()
-        with store_refusals():
-            self.store.parking.park_again(parked, _timed(message, wait), *wait)
+        _or_refuse(self.store.parking.park_again, parked, _timed(message, due), *due)
 
     def release(self, parked: Parked, message: Message) -> None:
         """Deliver it, to a queue that is still read."""
@@ -84,12 +80,10 @@ class Depot:
             message = message._replace(queue_id=message.queue_id % topic["readQueueNums"])
         if message.topic == parked.message.topic:
             message = message.without(REAL_TOPIC, REAL_QUEUE)
-        with store_refusals():
-            self.store.parking.deliver(parked, message)
+        _or_refuse(self.store.parking.deliver, parked, message)
 
     def discard(self, parked: Parked, outcome: Outcome) -> None:
-        with store_refusals():
-            self.parking().discard(parked, outcome)
+        _or_refuse(self.parking().discard, parked, outcome)
 
     def check_at_rest(self, ticket: int) -> None:
         """One step at a time: what was last written about a message must be confirmed first."""
@@ -111,19 +105,20 @@ class Depot:
         return self.store.parked_reader.read_hot(row) if row else None
 
 
-@contextmanager
-def store_refusals() -> Iterator[None]:
+def _or_refuse(write: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
     try:
-        yield
+        return write(*arguments, **options)
     except DiskFull:
         raise disk_full("the master") from None
     except RecordTooLarge as error:
         cause = f"the message is too large: {str(error).partition('. ')[0]}"
-        raise Refusal(ResponseCode.MESSAGE_ILLEGAL, "too_large", cause, "Make it smaller") from None
+        raise TooLarge("too_large", cause, "Make it smaller") from None
 
 
-def _timed(message: Message, wait: Wait) -> Message:
-    return message.having({TIMER_DUE: str(wait.due_ms)}) if wait.kind is Kind.TIMER else message
+def _timed(message: Message, due: Due) -> Message:
+    """Every timer passes here, and `having` takes twice as long."""
+    is_timer = due.kind is Kind.TIMER
+    return Message(*message[:-1], {**message.properties, TIMER_DUE: str(due.due_ms)}) if is_timer else message
 
 
 def _in_flight() -> NotYet:

@@ -5,12 +5,13 @@ its target, and commits, which tell of the old place, are ignored. So it outlast
 failover, at worst to be obeyed twice.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.call import Caller
 from kerolox.node.broker.errors import Refusal
-from kerolox.node.broker.topics import seeks_table
+from kerolox.node.broker.topics import offsets_table, seeks_table
 from kerolox.store import Change, Delete, Put
 
 
@@ -22,13 +23,15 @@ class Seeks:
         self._told: dict[tuple[str, str], Caller | None] = {}  # None: someone has read the new offset.
         self._obeyed: dict[tuple[str, str], None] = {}  # Until the log says so too.
 
-    def begin(self, topic: str, key: str, target: int, has_members: bool) -> Change:
-        return Put(seeks_table(topic), key, {"target": target, "had_members": has_members})
-
-    def forget(self, topic: str, key: str) -> None:
-        """What members did about an earlier seek says nothing of a new one."""
-        self._told.pop((topic, key), None)
-        self._obeyed.pop((topic, key), None)
+    def begin(self, topic: str, targets: Mapping[str, int], *, had_members: bool) -> None:
+        changes: list[Change] = []
+        for key, target in targets.items():
+            seek = {"target": target, "had_members": had_members}
+            changes += (Put(offsets_table(topic), key, target), Put(seeks_table(topic), key, seek))
+        self._appender.change(changes)
+        for key in targets:  # What members did about an earlier seek says nothing of this one.
+            self._told.pop((topic, key), None)
+            self._obeyed.pop((topic, key), None)
 
     def pending(self, topic: str, key: str) -> dict[str, int] | None:
         seek = self._appender.known_state().table(seeks_table(topic)).get(key)

@@ -1,6 +1,6 @@
 """Act on parked messages as they fall due, in the order of their times.
 
-Invariant: nothing is let out before the wall clock shows the time in its own record. The alarm holds only
+Invariant: nothing is let out before the wall clock shows the time in its own record. The service holds only
 a short agenda, which it may drop at any moment: what is pending is in the store's table.
 """
 
@@ -10,9 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from heapq import heappop, heappush
 
-from kerolox.node.broker.errors import Refusal
-from kerolox.node.broker.scheduler import Depot
-from kerolox.protocol.codes import ResponseCode
+from kerolox.node.broker.errors import IllegalMessage, Refusal
+from kerolox.node.broker.scheduler import Scheduler
 from kerolox.store import DamagedLog, StoreError
 from kerolox.store.log.parked_records import Kind, Parked
 from kerolox.store.views.parked_reader import MAX_BATCH_BYTES, MAX_BATCH_ROWS
@@ -30,10 +29,10 @@ OBSTACLE_MS = 20
 FAULT_MS = 3000
 
 
-class Alarm:
-    def __init__(self, depot: Depot, check_half: Callable[[Parked], None]) -> None:
-        self._depot = depot
-        self._store = depot.store
+class TimerService:
+    def __init__(self, scheduler: Scheduler, check_half: Callable[[Parked], None]) -> None:
+        self._scheduler = scheduler
+        self._store = scheduler.store
         self._check_half = check_half
         self._agenda: list[tuple[int, int]] = []  # A heap of due times and tickets.
         self._horizon_ms = 0  # Whatever is due by then, and has not been looked at, is on the agenda.
@@ -71,12 +70,12 @@ class Alarm:
 
     async def _step(self) -> int:
         """Do one batch, and return how many milliseconds may pass before the next."""
-        if self._depot.parking().is_paused:
+        if self._scheduler.parking().is_paused:
             return OBSTACLE_MS
-        backlog_bytes = self._depot.writer().end - self._store.dispatched
+        backlog_bytes = self._scheduler.writer().end - self._store.dispatched
         if backlog_bytes > MAX_BACKLOG_BYTES or self._store.parking.in_flight > MAX_IN_FLIGHT:
             return BUSY_MS
-        now_ms = self._depot.now_ms()
+        now_ms = self._scheduler.now_ms()
         if not self._agenda and (self._is_cut_short or now_ms > self._horizon_ms):
             self._agenda = self._store.parked.due_by(now_ms + LOOK_AHEAD_MS, MAX_AGENDA)
             self._is_cut_short = len(self._agenda) == MAX_AGENDA
@@ -101,8 +100,8 @@ class Alarm:
         return list(rows.values())
 
     def _act(self, rows: list[Row], records: list[Parked | StoreError]) -> None:
-        depot, now_ms = self._depot, self._depot.now_ms()
-        parking = depot.parking()
+        scheduler, now_ms = self._scheduler, self._scheduler.now_ms()
+        parking = scheduler.parking()
         for row, parked in zip(rows, records, strict=True):
             if parking.open_row(row.ticket) != row or row.due_ms > now_ms:  # It changed during the read.
                 self._drop_agenda()
@@ -116,13 +115,11 @@ class Alarm:
                 if parked.kind is Kind.HALF:
                     self._check_half(parked)
                 else:
-                    depot.release(parked, parked.message)
-            except Refusal as refusal:
-                if refusal.code != ResponseCode.MESSAGE_ILLEGAL:
-                    raise
+                    scheduler.release(parked, parked.message)
+            except IllegalMessage as refusal:
                 log.error("A message for %r is due, but %s.", parked.message.topic, refusal.cause)
                 self._store.parked.postpone(row.ticket, now_ms + FAULT_MS)
-            except StoreError:
+            except (Refusal, StoreError):
                 raise
             except Exception:  # It is in the log, so it would stop every master in turn.
                 log.exception("A message for %r is due, but met a fault of the node.", parked.message.topic)

@@ -5,27 +5,23 @@ version, holds the master's table. A version means something only within its epo
 """
 
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Collection, Iterable
-from itertools import takewhile
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from kerolox.node.broker.appender import Appender
-from kerolox.node.broker.call import Call
+from kerolox.node.broker.call import Call, Handlers, Internal, Read
 from kerolox.node.broker.errors import Refusal
+from kerolox.node.broker.known_groups import GROUPS, MAX_REMEMBERED_GROUPS
 from kerolox.node.broker.topic_marks import MARKS, TOPICS, Mark, mark_of, offer
-from kerolox.node.broker.topics import Catalog, data_version
-from kerolox.node.operations.known_groups import GROUPS, MAX_REMEMBERED_GROUPS
+from kerolox.node.broker.topics import MAX_JOURNAL, Catalog, data_version
 from kerolox.replication.ha.master import Master
 from kerolox.store import Put, State
 from kerolox.store.host import Host
 
-TOPIC_NEWS, HABITS = "topic_news", "habits"  # The operations.
-PAGE_TOPICS = 4096  # Also the changes that are remembered. A node that missed more reads the whole table.
-PAGE_HABITS = 64  # Each takes up to 64 KiB.
+PAGE_TOPICS = MAX_JOURNAL  # A node that has missed this many changes reads the whole table.
+PAGE_PROFILES = 64  # Each takes up to 64 KiB.
 TOMBSTONE_MS = 3_600_000  # Longer than any node that is in touch keeps an old table.
 
 
@@ -34,12 +30,7 @@ class Version(NamedTuple):
     counter: int
 
 
-class NewsWanted(Struct):
-    since: Version | None = None
-    after: str = ""  # The name at which the last page of the whole table ended.
-
-
-class News(Struct):
+class TopicUpdate(Struct):
     version: Version
     topics: dict[str, tuple[dict[str, Any] | None, Mark | None]]
     is_whole: bool  # A page of the table, and not the changes to it.
@@ -47,16 +38,23 @@ class News(Struct):
     in_doubt: bool  # This master may have been replaced.
 
 
+class FetchTopics(Internal, Read[TopicUpdate]):
+    since: Version | None = None
+    after: str = ""  # The name at which the last page of the whole table ended.
+
+
+class FetchProfiles(Internal, Read[dict[str, Any]]):
+    after: str  # The name of the consumer group at which the last page ended.
+
+
 class TopicFeed:
     def __init__(self, master: Master, appender: Appender, catalog: Catalog, host: Host) -> None:
         self.introduced: set[str] = set()  # The replica groups whose consumer groups this master has noted.
-        self.handlers = {TOPIC_NEWS: self._serve_news, HABITS: self._serve_habits}
+        self.handlers: Handlers = {FetchTopics: self._serve_topics, FetchProfiles: self._serve_profiles}
         self._master = master
         self._appender = appender
         self._catalog = catalog
         self._host = host
-        self._journal: deque[tuple[int, str]] = deque(maxlen=PAGE_TOPICS)
-        catalog.on_change = lambda counter, name: self._journal.append((counter, name))
 
     def adopt(self, name: str, others: Iterable[State]) -> None:
         """Raises a Refusal if it should be tried again later."""
@@ -68,12 +66,12 @@ class TopicFeed:
                 return
             self._appender.change(changes)
 
-    def adopt_habits(self, habits: dict[str, Any]) -> None:
+    def adopt_profiles(self, profiles: dict[str, Any]) -> None:
         """So that a consumer group has lag here, and can be moved, before a member has come by."""
-        for group, habit in habits.items():
+        for group, profile in profiles.items():
             known = self._appender.state().table(GROUPS)
             if group not in known and len(known) < MAX_REMEMBERED_GROUPS:
-                self._appender.change([Put(GROUPS, group, habit)])
+                self._appender.change([Put(GROUPS, group, profile)])
 
     def forget_deleted(self, others: Collection[State]) -> None:
         """`others` must be every other group's."""
@@ -83,29 +81,27 @@ class TopicFeed:
             if is_old and not any(name in other.table(TOPICS) for other in others):
                 self._appender.change(self._catalog.forget(state, name, now_ms))
 
-    def _serve_news(self, call: Call) -> None:
-        wanted, state = msgspec.msgpack.decode(call.request.body, type=NewsWanted), self._appender.state()
+    def _serve_topics(self, request: FetchTopics, call: Call) -> TopicUpdate:
+        state = self._appender.state()
         topics, marks = state.table(TOPICS), state.table(MARKS)
         version = Version(self._master.epoch, data_version(state)["counter"])
-        names, more_after = self._changed_since(wanted.since), None
+        names, more_after = self._changed_since(request.since), None
         is_whole = names is None
         if names is None:
-            names = _page(topics.keys() | marks.keys(), wanted.after, PAGE_TOPICS)
+            names = _page(topics.keys() | marks.keys(), request.after, PAGE_TOPICS)
             more_after = names[-1] if len(names) == PAGE_TOPICS else None
-        rows: Any = {name: (topics.get(name), marks.get(name)) for name in names}
-        news = News(version, rows, is_whole, more_after, bool(self._master.tracker.absent()))
-        call.answer(body=msgspec.msgpack.encode(news))
+        rows = {name: (topics.get(name), mark_of(state, name) if name in marks else None) for name in names}
+        return TopicUpdate(version, rows, is_whole, more_after, bool(self._master.tracker.absent()))
 
-    def _serve_habits(self, call: Call) -> None:
-        habits = self._appender.state().table(GROUPS)
-        names = _page(habits, call.text("after"), PAGE_HABITS)
-        call.answer(body=msgspec.msgpack.encode({name: habits[name] for name in names}))
+    def _serve_profiles(self, request: FetchProfiles, call: Call) -> dict[str, Any]:
+        profiles = self._appender.state().table(GROUPS)
+        return {name: profiles[name] for name in _page(profiles, request.after, PAGE_PROFILES)}
 
     def _changed_since(self, since: Version | None) -> list[str] | None:
         if since is None or since.epoch != self._master.epoch:
             return None
-        newer = list(takewhile(lambda entry: entry[0] > since.counter, reversed(self._journal)))
-        return None if len(newer) == PAGE_TOPICS else [name for _, name in newer]
+        names = self._catalog.changed_since(since.counter)
+        return names if len(names) < PAGE_TOPICS else None
 
 
 def _page(names: Iterable[str], after: str, size: int) -> list[str]:

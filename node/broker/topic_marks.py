@@ -9,7 +9,7 @@ cannot drop a message that it has acknowledged.
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from kerolox.protocol.codes import PERM_READ, PERM_WRITE
+from kerolox.protocol.flags import PERM_READ, PERM_WRITE
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from kerolox.store import State

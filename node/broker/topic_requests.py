@@ -1,18 +1,48 @@
 """Create, change, delete and describe topics."""
 
-from typing import Any
+from collections.abc import Mapping
 
-import orjson
-
+from kerolox.node.broker.access import User
 from kerolox.node.broker.appender import Appender
-from kerolox.node.broker.call import INT32, Call
-from kerolox.node.broker.errors import invalid, quoted
+from kerolox.node.broker.call import Call, Handlers, Int32, Int64, Write
+from kerolox.node.broker.errors import Invalid, quoted
 from kerolox.node.broker.offsets import Offsets
+from kerolox.node.broker.scopes import Survey, TopicRead
 from kerolox.node.broker.topics import MAX_QUEUES, Catalog, Topic, data_version
 from kerolox.store.host import Host
 
 _FILTER_TYPES = ("SINGLE_TAG", "MULTI_TAG")
 _ALL_PERMISSIONS = 15
+
+
+class TopicWrite(Write[None]):
+    topic: str
+
+    def authorize(self, user: User) -> None:
+        user.require_admin(self.topic)
+
+
+class PutTopic(TopicWrite):
+    read_queues: Int64
+    write_queues: Int64
+    perm: Int64
+    filter_type: str = ""
+    sys_flag: Int32 = 0
+    order: bool = False
+
+
+class DropTopic(TopicWrite):
+    """A topic that does not exist is no error."""
+
+
+class GetTopic(TopicRead[Topic]):
+    def authorize(self, user: User) -> None:
+        if not user.rights.may_write(self.topic):
+            user.require_read(self.topic)
+
+
+class GetAllTopics(Survey[tuple[Mapping[str, Topic], dict[str, int]]]):
+    """Gives them, and their data version."""
 
 
 class TopicRequests:
@@ -21,45 +51,41 @@ class TopicRequests:
         self._catalog = catalog
         self._offsets = offsets
         self._host = host
+        self.handlers: Handlers = {
+            PutTopic: self._put,
+            DropTopic: self._drop,
+            GetTopic: lambda request, call: catalog.require(appender.state(), request.topic),
+            GetAllTopics: lambda request, call: (
+                catalog.all(appender.state()),
+                data_version(appender.state()),
+            ),
+        }
 
-    def put(self, call: Call) -> None:
-        filter_type = call.request.fields.get("topicFilterType") or _FILTER_TYPES[0]
+    def _put(self, request: PutTopic, call: Call) -> None:
+        filter_type = request.filter_type or _FILTER_TYPES[0]
         if filter_type not in _FILTER_TYPES:
             cause = f"{quoted(filter_type)} is not a filter type"
-            raise invalid("bad_field", cause, f"Use {' or '.join(_FILTER_TYPES)}")
+            raise Invalid("bad_field", cause, f"Use {' or '.join(_FILTER_TYPES)}")
         topic = Topic(
-            readQueueNums=_number_up_to(call, "readQueueNums", 1, MAX_QUEUES),
-            writeQueueNums=_number_up_to(call, "writeQueueNums", 1, MAX_QUEUES),
-            perm=_number_up_to(call, "perm", 0, _ALL_PERMISSIONS),
+            readQueueNums=_within("readQueueNums", request.read_queues, 1, MAX_QUEUES),
+            writeQueueNums=_within("writeQueueNums", request.write_queues, 1, MAX_QUEUES),
+            perm=_within("perm", request.perm, 0, _ALL_PERMISSIONS),
             topicFilterType=filter_type,
-            topicSysFlag=call.number("topicSysFlag", 0, INT32),
-            order=call.flag("order"),
+            topicSysFlag=request.sys_flag,
+            order=request.order,
         )
-        changes = self._catalog.put(self._appender.state(), call.text("topic"), topic, self._host.wall_ms())
-        self._appender.change(changes, call)
+        self._appender.change(
+            self._catalog.put(self._appender.state(), request.topic, topic, self._host.wall_ms())
+        )
 
-    def delete(self, call: Call) -> None:
-        name = call.text("topic")
-        self._appender.change(self._catalog.delete(self._appender.state(), name, self._host.wall_ms()), call)
-        self._offsets.forget_topic(name)
-
-    def describe(self, call: Call) -> None:
-        name = call.text("topic")
-        call.answer(body=orjson.dumps(_described(name, self._catalog.require(self._appender.state(), name))))
-
-    def describe_all(self, call: Call) -> None:
-        state = self._appender.state()
-        table = {name: _described(name, topic) for name, topic in self._catalog.all(state).items()}
-        version = {"stateVersion": 0, **data_version(state)}
-        call.answer(body=orjson.dumps({"dataVersion": version, "topicConfigTable": table}))
+    def _drop(self, request: DropTopic, call: Call) -> None:
+        self._appender.change(
+            self._catalog.delete(self._appender.state(), request.topic, self._host.wall_ms())
+        )
+        self._offsets.forget_topic(request.topic)
 
 
-def _number_up_to(call: Call, name: str, least: int, most: int) -> int:
-    value = call.number(name)
+def _within(setting: str, value: int, least: int, most: int) -> int:
     if not least <= value <= most:
-        raise invalid("bad_field", f"{name} is {value}", f"Give a number from {least} to {most:,}")
+        raise Invalid("bad_field", f"{setting} is {value}", f"Give a number from {least} to {most:,}")
     return value
-
-
-def _described(name: str, topic: Topic) -> dict[str, Any]:
-    return {"topicName": name, **topic, "attributes": {}}

@@ -1,11 +1,13 @@
 """Which topics exist, and what each allows. Users' live in the log; the system's follow from settings."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
-from typing import TypedDict
+from itertools import takewhile
+from typing import NamedTuple, TypedDict
 
-from kerolox.node.broker.errors import Refusal, check_name, invalid, quoted
+from kerolox.node.broker.errors import Conflict, NoSuchQueue, NoSuchTopic, SystemTopic, check_name, quoted
 from kerolox.node.broker.topic_marks import MARKS, TOPICS, Mark, mark_of
-from kerolox.protocol.codes import PERM_INHERIT, PERM_READ, PERM_WRITE, ResponseCode
+from kerolox.protocol.flags import PERM_INHERIT, PERM_READ, PERM_WRITE
 from kerolox.protocol.light_queues import LIGHT_PREFIX, light_name_fault
 from kerolox.protocol.limits import (
     REPLY_SUFFIX,
@@ -21,6 +23,7 @@ from kerolox.store.log.parked_records import PARKED_TOPIC
 VERSIONS = "versions"
 MAX_TOPICS = 100_000
 MAX_QUEUES = 65_536  # Of one topic.
+MAX_JOURNAL = 4096  # Changes of topics that are remembered.
 
 SCHEDULE_TOPIC = "SCHEDULE_TOPIC_XXXX"
 TIMER_TOPIC = "rmq_sys_wheel_timer"
@@ -55,6 +58,12 @@ class Topic(TypedDict):
     order: bool
 
 
+class MessageQueue(NamedTuple):
+    topic: str
+    queue_id: int
+    replica_group: str
+
+
 def plain_topic(queues: int, perm: int = _READ_WRITE) -> Topic:
     return Topic(
         readQueueNums=queues,
@@ -85,7 +94,14 @@ def resent_table(topic: str) -> str:
 
 
 class Catalog:
-    def __init__(self, cluster: str, group: str, auto_create: bool) -> None:
+    def __init__(
+        self,
+        cluster: str,
+        group: str,
+        auto_create: bool,
+        newest_stamp: Callable[[str], int | None] = lambda name: None,
+    ) -> None:
+        """`newest_stamp` is the newest that any replica group has for a name. One group needs none."""
         template_perm = _READ_WRITE | (PERM_INHERIT if auto_create else 0)
         self._system = {
             group: plain_topic(1, template_perm),
@@ -98,9 +114,12 @@ class Catalog:
         if auto_create:
             self._system[TEMPLATE_TOPIC] = plain_topic(8, template_perm)
         self._auto_create = auto_create
-        # The newest stamp that any replica group has for a name, or None while there is only one group.
-        self.newest_stamp: Callable[[str], int | None] = lambda name: None
-        self.on_change: Callable[[int, str], None] = lambda version, name: None  # It may never be staged.
+        self._newest_stamp = newest_stamp
+        self._journal: deque[tuple[int, str]] = deque(maxlen=MAX_JOURNAL)  # Data versions and names.
+
+    def changed_since(self, counter: int) -> list[str]:
+        """Since a data version of this mastership. It may also name topics that did not change after all."""
+        return [name for _, name in takewhile(lambda entry: entry[0] > counter, reversed(self._journal))]
 
     def all(self, state: State) -> Mapping[str, Topic]:
         return {**self._system, **state.table(TOPICS)}
@@ -116,13 +135,8 @@ class Catalog:
         if name.startswith(LIGHT_PREFIX):
             return None if light_name_fault(name) else plain_topic(1, PERM_READ)
         topic = self.stored(state, name)
-        if (
-            topic is None
-            and name.startswith(RETRY_PREFIX)
-            and not group_name_fault(name[len(RETRY_PREFIX) :])
-        ):
-            return plain_topic(1)
-        return topic
+        is_retry = name.startswith(RETRY_PREFIX) and not group_name_fault(name.removeprefix(RETRY_PREFIX))
+        return topic or (plain_topic(1) if is_retry else None)
 
     def require(self, state: State, name: str) -> Topic:
         if topic := self.find(state, name):
@@ -155,8 +169,7 @@ class Catalog:
             raise _light_queue(name)
         topics = state.table(TOPICS)
         if name not in topics and len(topics) >= MAX_TOPICS:
-            cause = f"there are already {MAX_TOPICS:,} topics"
-            raise Refusal(ResponseCode.NO_PERMISSION, "too_many_topics", cause, "Delete some")
+            raise Conflict("too_many_topics", f"there are already {MAX_TOPICS:,} topics", "Delete some")
         if mark is None and (stamp := self._next_stamp(state, name, now_ms)):
             mark = mark_of(state, name)
             mark = mark if name in topics else mark._replace(created=stamp)
@@ -182,20 +195,19 @@ class Catalog:
         return [Delete(MARKS, name), self._next_version(state, name, now_ms)]
 
     def _next_stamp(self, state: State, name: str, now_ms: int) -> int | None:
-        newest = self.newest_stamp(name)
+        newest = self._newest_stamp(name)
         return None if newest is None else max(now_ms, 1 + max(newest, *mark_of(state, name)))
 
     def _next_version(self, state: State, name: str, now_ms: int) -> Change:
         counter = data_version(state)["counter"] + 1
-        self.on_change(counter, name)
+        self._journal.append((counter, name))
         return Put(VERSIONS, TOPICS, {"counter": counter, "timestamp": now_ms})
 
     def _check_changeable(self, name: str) -> None:
         check_name(topic_name_fault(name))
         if name in self._system or name == TEMPLATE_TOPIC:
-            raise invalid(
-                "system_topic", f"{name!r} is a system topic, which cannot be changed", "Use another name"
-            )
+            cause = f"{name!r} is a system topic, which cannot be changed"
+            raise SystemTopic("system_topic", cause, "Use another name")
 
 
 def data_version(state: State) -> dict[str, int]:
@@ -203,29 +215,27 @@ def data_version(state: State) -> dict[str, int]:
     return version
 
 
-def no_such_topic(name: str) -> Refusal:
-    return Refusal(
-        ResponseCode.TOPIC_NOT_EXIST, "no_such_topic", f"there is no topic {quoted(name)}", "Create it first"
+def no_such_topic(name: str) -> NoSuchTopic:
+    return NoSuchTopic(
+        "no_such_topic", f"there is no topic {quoted(name)}", "Check its name, or create it first"
     )
 
 
-def _light_queue(name: str) -> Refusal:
+def _light_queue(name: str) -> Conflict:
     cause = f"{name!r} is a light queue, which is neither created nor sent to"
     remedy = "Send to a topic, and name the light queue in the property INNER_MULTI_DISPATCH"
-    return Refusal(ResponseCode.NO_PERMISSION, "light_queue", cause, remedy)
+    return Conflict("light_queue", cause, remedy)
 
 
-def not_permitted(name: str, action: str) -> Refusal:
+def not_permitted(name: str, action: str) -> Conflict:
     if name.startswith(LIGHT_PREFIX):
         return _light_queue(name)
     if name in _INTERNAL_QUEUES:
-        return Refusal(
-            ResponseCode.NO_PERMISSION, "internal_topic", f"{name!r} is internal", "Use another topic"
-        )
+        return Conflict("internal_topic", f"{name!r} is internal", "Use another topic")
     cause = f"the topic {name!r} does not permit {action}"
-    return Refusal(ResponseCode.NO_PERMISSION, "no_permission", cause, "Change its permissions")
+    return Conflict("no_permission", cause, "Change its permissions")
 
 
-def no_such_queue(name: str, queue_id: int, queues: int) -> Refusal:
+def no_such_queue(name: str, queue_id: int, queues: int) -> NoSuchQueue:
     cause = f"the topic {name!r} has {queues} queues, so none has the id {queue_id}"
-    return invalid("no_such_queue", cause, "Refresh the topic's route")
+    return NoSuchQueue("no_such_queue", cause, "Refresh the topic's route")

@@ -5,21 +5,18 @@ group and unique key, so it never lands on another message that got the same tic
 """
 
 import logging
+from collections.abc import Awaitable
 
-from kerolox.node.broker.appender import Appender
-from kerolox.node.broker.call import Call
-from kerolox.node.broker.deferred_writes import Errands
-from kerolox.node.broker.due_times import CHECK_TIMES, IS_HALF, PRODUCER_GROUP, Wait, delay_of, first_check
-from kerolox.node.broker.errors import Refusal, check_name, invalid, quoted
+from kerolox.node.broker.access import User
+from kerolox.node.broker.call import Call, Int64, Push, Write
+from kerolox.node.broker.due_times import CHECK_TIMES, IS_HALF, PRODUCER_GROUP, Due, delay_of, first_check
+from kerolox.node.broker.errors import AccessDenied, IllegalOperation, NotFound, check_name, quoted
 from kerolox.node.broker.producers import Producers
-from kerolox.node.broker.scheduler import Depot
-from kerolox.node.broker.topics import GIVEN_UP_TOPIC, HALF_TOPIC
-from kerolox.node.config.rights import WRITER, writer_may
-from kerolox.protocol.codes import TRANSACTION_COMMIT, TRANSACTION_ROLLBACK, RequestCode, ResponseCode
-from kerolox.protocol.frames import ONE_WAY, Command
+from kerolox.node.broker.scheduler import Scheduler
+from kerolox.node.broker.topics import GIVEN_UP_TOPIC
+from kerolox.node.config.rights import writer_may
+from kerolox.protocol.flags import TRANSACTION_COMMIT
 from kerolox.protocol.limits import group_name_fault
-from kerolox.protocol.properties import encode_properties
-from kerolox.protocol.record import encode_record
 from kerolox.store.log.parked_records import Kind, Message, Outcome, Parked
 
 log = logging.getLogger("kerolox.node")
@@ -28,112 +25,100 @@ CHECK_INTERVAL_MS = 30_000
 MAX_CHECKS = 15
 NO_PRODUCER_MS = 1000
 
-_UNDECIDED = 0
+
+class EndTransaction(Write[None]):
+    ticket: Int64
+    commit: bool | None  # None if the producer wants to be asked later.
+    producer_group: str
+    unique_keys: list[str]  # Whichever the client knows the message by, the likeliest first.
+    writer: str | None = None
+
+    def authorize(self, user: User) -> None:
+        """The half message knows its topic, so the master judges that by `writer`."""
+        if not user.rights.writes_any_topic:
+            raise user.denied("end transactions of", self.producer_group, "write")
+
+
+class CheckTransaction(Push[None]):
+    replica_group: str
+    half: Parked  # With the message as the producer is to see it.
 
 
 class Transactions:
-    def __init__(
-        self, group: str, depot: Depot, appender: Appender, errands: Errands, producers: Producers
-    ) -> None:
-        self._group = group
-        self._depot = depot
-        self._appender = appender
-        self._errands = errands
+    def __init__(self, replica_group: str, scheduler: Scheduler, producers: Producers) -> None:
+        self._group = replica_group
+        self._scheduler = scheduler
         self._producers = producers
 
-    def begin(self, message: Message, producer_group: str) -> tuple[Message, Wait]:
+    def begin(self, message: Message, producer_group: str) -> tuple[Message, Due]:
         """The half message for a send, and the time of its first check."""
         producer_group = message.properties.get(PRODUCER_GROUP, producer_group)
         check_name(group_name_fault(producer_group))
-        now_ms = self._depot.now_ms()
+        now_ms = self._scheduler.now_ms()
         delay_of(message.properties, now_ms)  # What is wrong with it is said now, and not at the commit.
         half = message.without(CHECK_TIMES).having(
             {PRODUCER_GROUP: producer_group, "__transactionId__": message.unique_key}
         )
         return half, first_check(message.properties, now_ms)
 
-    def end(self, call: Call) -> None:
-        verdict, ticket = call.number("commitOrRollback"), call.number("tranStateTableOffset")
-        if verdict == _UNDECIDED:
-            call.answer()
-        elif verdict not in (TRANSACTION_COMMIT, TRANSACTION_ROLLBACK):
-            remedy = "Give 8 to commit, 12 to roll back, or 0 to be asked later"
-            raise invalid("bad_field", f"commitOrRollback is {verdict}", remedy)
-        elif parked := self._depot.open_hot(ticket):
-            self._decide(call, parked, verdict)
-        else:
-            self._errands.start(call, lambda: self._end_slowly(call, ticket, verdict))
+    def end(self, request: EndTransaction, call: Call) -> Awaitable[None] | None:
+        if request.commit is not None:
+            if (parked := self._scheduler.open_hot(request.ticket)) is None:
+                return self._end_slowly(request, call)
+            self._decide(request, parked)
+        return None
 
     def check(self, half: Parked) -> None:
         """Only a check that reaches a producer counts, so an outage of theirs costs no transaction."""
-        message, depot = half.message, self._depot
+        message, scheduler = half.message, self._scheduler
         checks, producer_group = _checks(message), message.properties.get(PRODUCER_GROUP, "")
         if checks >= MAX_CHECKS:
-            depot.release(half, message._replace(topic=GIVEN_UP_TOPIC))
+            scheduler.release(half, message._replace(topic=GIVEN_UP_TOPIC))
             log.warning(
                 "The producer group %s left the transaction %s undecided through %d checks. It is now in %s.",
                 *(quoted(producer_group), quoted(message.unique_key), checks, GIVEN_UP_TOPIC),
             )
             return
         members = [
-            each for each in self._producers.of_group(producer_group, message.topic) if not each.congested
+            each for each in self._producers.callers_of(producer_group, message.topic) if not each.congested
         ]
         if not members:  # The more there are, the longer they wait: about a thousand are read each second.
-            wait_ms = max(NO_PRODUCER_MS, depot.store.parked.counts[Kind.HALF])
-            depot.store.parked.postpone(half.ticket, depot.now_ms() + wait_ms)
+            wait_ms = max(NO_PRODUCER_MS, scheduler.store.parked.counts[Kind.HALF])
+            scheduler.store.parked.postpone(half.ticket, scheduler.now_ms() + wait_ms)
             return
         message = message.having({CHECK_TIMES: str(checks + 1)})
-        depot.park_again(half, message, Wait(Kind.HALF, depot.now_ms() + CHECK_INTERVAL_MS))
-        members[(half.ticket + checks) % len(members)].send(self._question(half, message))
+        scheduler.park_again(half, message, Due(Kind.HALF, scheduler.now_ms() + CHECK_INTERVAL_MS))
+        members[(half.ticket + checks) % len(members)].tell(
+            CheckTransaction(self._group, half._replace(message=message))
+        )
 
-    async def _end_slowly(self, call: Call, ticket: int, verdict: int) -> None:
-        if parked := await self._depot.open(ticket):
-            self._decide(call, parked, verdict)
-        elif not call.request.flag & ONE_WAY:
-            outcome = await self._depot.store.parked_reader.outcome(ticket, _message_ids(call)[0])
-            _answer_again(call, verdict, outcome)
+    async def _end_slowly(self, request: EndTransaction, call: Call) -> None:
+        if parked := await self._scheduler.open(request.ticket):
+            self._decide(request, parked)
+        elif not call.one_way:
+            reader = self._scheduler.store.parked_reader
+            _check_repeat(request, await reader.outcome(request.ticket, request.unique_keys[0]))
 
-    def _decide(self, call: Call, parked: Parked, verdict: int) -> None:
-        message, fields = parked.message, call.request.fields
-        is_named = message.unique_key in _message_ids(call)
-        if not is_named or message.properties.get(PRODUCER_GROUP) != call.text("producerGroup"):
+    def _decide(self, request: EndTransaction, parked: Parked) -> None:
+        message = parked.message
+        is_named = message.unique_key in request.unique_keys
+        if not is_named or message.properties.get(PRODUCER_GROUP) != request.producer_group:
             raise _no_such_half()
-        if not writer_may(fields.get(WRITER), message.topic):
+        if not writer_may(request.writer, message.topic):
             cause, remedy = "this user may not send to the message's topic", "Allow it in that user's `write`"
-            raise Refusal(ResponseCode.NO_PERMISSION, "access_denied", cause, remedy)
+            raise AccessDenied("access_denied", cause, remedy)
         if parked.kind is not Kind.HALF:  # It was committed, and now waits for its delay.
-            _answer_again(call, verdict, Outcome.DELIVERED)
-            return
-        self._appender.check_room()
-        if verdict == TRANSACTION_ROLLBACK:
-            self._depot.discard(parked, Outcome.ROLLED_BACK)
-        else:
+            _check_repeat(request, Outcome.DELIVERED)
+        elif request.commit:
             self._commit(parked, message.without(IS_HALF))
-        self._appender.when_confirmed(call)
+        else:
+            self._scheduler.discard(parked, Outcome.ROLLED_BACK)
 
     def _commit(self, half: Parked, message: Message) -> None:
-        if wait := delay_of(message.properties, self._depot.now_ms()):
-            self._depot.park_again(half, message, wait)
+        if due := delay_of(message.properties, self._scheduler.now_ms()):
+            self._scheduler.park_again(half, message, due)
         else:
-            self._depot.release(half, message._replace(sys_flag=message.sys_flag | TRANSACTION_COMMIT))
-
-    def _question(self, half: Parked, message: Message) -> Command:
-        record = half.record
-        fields = {
-            "tranStateTableOffset": str(half.ticket),
-            "commitLogOffset": str(record.log_offset),
-            "msgId": message.unique_key,
-            "transactionId": message.unique_key,
-            "offsetMsgId": str(record.id),
-            "topic": HALF_TOPIC,
-            "bname": self._group,
-        }
-        body = encode_record(
-            message.topic.encode(), message.queue_id, half.ticket, record.log_offset, message.flag,
-            message.sys_flag, message.born_ms, message.born_host, record.store_ms, record.store_host,
-            message.reconsume_times, message.body, encode_properties(message.properties),
-        )  # fmt: skip
-        return Command(RequestCode.CHECK_TRANSACTION_STATE, fields, body, flag=ONE_WAY)
+            self._scheduler.release(half, message._replace(sys_flag=message.sys_flag | TRANSACTION_COMMIT))
 
 
 def _checks(message: Message) -> int:
@@ -141,24 +126,17 @@ def _checks(message: Message) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def _message_ids(call: Call) -> list[str]:
-    """Both hold the unique key. A client that gave the message none knows ours only as the first."""
-    ids = [found for name in ("transactionId", "msgId") if (found := call.request.fields.get(name))]
-    return ids or [call.text("msgId")]
-
-
-def _answer_again(call: Call, verdict: int, outcome: Outcome | None) -> None:
+def _check_repeat(request: EndTransaction, outcome: Outcome | None) -> None:
     """To repeat a verdict is harmless, and to reverse it impossible."""
     if outcome not in (Outcome.DELIVERED, Outcome.ROLLED_BACK):
         raise _no_such_half()
-    if (outcome is Outcome.DELIVERED) != (verdict == TRANSACTION_COMMIT):
+    if (outcome is Outcome.DELIVERED) != request.commit:
         cause = f"the transaction has been {'committed' if outcome is Outcome.DELIVERED else 'rolled back'}"
         remedy = "Make the producer's answers to checks agree with its own verdicts"
-        raise Refusal(ResponseCode.ILLEGAL_OPERATION, f"already_{outcome}", cause, remedy)
-    call.answer()
+        raise IllegalOperation(f"already_{outcome}", cause, remedy)
 
 
-def _no_such_half() -> Refusal:
+def _no_such_half() -> NotFound:
     cause = "no undecided half message has this offset, message id and producer group"
     remedy = "Give those of the send; it may also have been decided long ago, or lost its topic"
-    return Refusal(ResponseCode.SYSTEM_ERROR, "no_such_message", cause, remedy)
+    return NotFound("no_such_message", cause, remedy)

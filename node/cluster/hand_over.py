@@ -9,31 +9,38 @@ import asyncio
 from collections.abc import Callable
 
 from kerolox.node.broker.broker import Broker
-from kerolox.node.broker.call import Call
-from kerolox.node.broker.errors import Refusal, quoted
-from kerolox.node.cluster.router import Switchboard
-from kerolox.protocol.codes import ResponseCode
+from kerolox.node.broker.call import Call, Internal, Read
+from kerolox.node.broker.errors import CannotServe, quoted
+from kerolox.node.cluster.router import Origin, Router
 from kerolox.replication.controller import Controller, GroupState
 from kerolox.replication.ha.replica import Replica
 from kerolox.replication.tasks import wait_until
 
-SWITCHOVER = "switchover"  # The operation.
 DRAIN_S = 0.75
 ELECTION_S = 1.25
 LAST_WRITES_S = 0.5
 
 
+class SwitchOver(Internal, Read[None]):
+    """It writes nothing, and to repeat it changes nothing."""
+
+    during_takeover = True
+
+    to: str
+    dry_run: bool = False
+
+
 class HandOver:
     def __init__(
         self,
-        board: Switchboard,
+        router: Router,
         controller: Controller,
         replica: Replica,
         group: Callable[[], GroupState | None],
     ) -> None:
         self.successor: str | None = None  # Set while the controller is asked to elect it.
-        self._board = board
-        self._name = board.name
+        self._router = router
+        self._name = router.name
         self._controller = controller
         self._replica = replica
         self._group = group
@@ -42,23 +49,21 @@ class HandOver:
     async def leave(self) -> None:
         """Give up mastership, the in-sync set and leadership, so that nobody waits for a time-out."""
         async with self._turn:
-            if self._board.broker:
-                await self._drain(self._board.broker)
+            if self._router.broker:
+                await self._drain(self._router.broker)
             self._replica.leave()
             await wait_until(lambda: not self._can_be_relieved(), ELECTION_S)
             await self._controller.step_down()
-            if self._board.broker is None:
-                self._board.set_quiet(False)
-                await wait_until(lambda: not self._board.has_writes_under_way(), LAST_WRITES_S)
+            if self._router.broker is None:
+                self._router.set_quiet(False)
+                await wait_until(lambda: not self._router.has_writes_under_way(), LAST_WRITES_S)
 
-    def switch_over(self, call: Call) -> None:
+    def switch_over(self, request: SwitchOver, call: Call) -> None:
         """Answer once it has begun. Whoever asked watches the controller for the result."""
-        successor = call.text("to")
-        if successor != self._name:
-            self._check_successor(successor)
-        call.answer()  # First, so that it leaves before the asking node's link is dismissed.
-        if successor != self._name and not call.flag("dry_run"):
-            self._board.start_task(self._switch(successor, self._board.broker))
+        if request.to != self._name:
+            self._check_successor(request.to)
+            if not request.dry_run:
+                self._router.start_task(self._switch(request.to, self._router.broker))
 
     def _check_successor(self, name: str) -> None:
         report, group = self._controller.reports().get(name), self._group()
@@ -76,12 +81,12 @@ class HandOver:
             fault, remedy = "it has not caught up since it crashed", "Wait, or choose another replica"
         else:
             return
-        cause = f"{quoted(name)} cannot take over {self._board.group}: {fault}"
-        raise Refusal(ResponseCode.SYSTEM_ERROR, "cannot_switch_over", cause, remedy)
+        cause = f"{quoted(name)} cannot take over {self._router.group}: {fault}"
+        raise CannotServe("cannot_switch_over", cause, remedy)
 
     async def _switch(self, successor: str, broker: Broker | None) -> None:
         async with self._turn:
-            if broker is None or broker is not self._board.broker:
+            if broker is None or broker is not self._router.broker:
                 return
             try:
                 await self._drain(broker)
@@ -89,15 +94,15 @@ class HandOver:
                     return  # With an async setting, going on could discard sends that were answered.
                 self.successor = successor
                 self._controller.report_now()
-                await wait_until(lambda: broker is not self._board.broker, ELECTION_S)
+                await wait_until(lambda: broker is not self._router.broker, ELECTION_S)
             finally:
                 self.successor = None
-                self._board.set_quiet(False)
+                self._router.set_quiet(False)
 
     async def _drain(self, broker: Broker) -> None:
-        board = self._board
-        board.set_quiet(True)
-        await wait_until(lambda: not board.has_forwarded_lines() and broker.settle(), DRAIN_S)
+        router = self._router
+        router.set_quiet(True)
+        await wait_until(lambda: not router.count(Origin.PEER) and broker.settle(), DRAIN_S)
 
     def _can_be_relieved(self) -> bool:
         group = self._group()

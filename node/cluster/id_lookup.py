@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kerolox.node.broker.errors import Refusal
+from kerolox.node.broker.errors import NotFound, Refusal, Unavailable
+from kerolox.node.broker.lookups import FindByOffset
 from kerolox.node.cluster.replica_groups import ReplicaGroups, no_master, unreachable
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import RequestCode, ResponseCode
-from kerolox.protocol.frames import Command
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.record import Record, decode_records
 from kerolox.replication.controller.state import ClusterState
@@ -38,7 +37,7 @@ class Finder:
             return None
         # Our copy of the address book may be a moment old, and it lacks the writers of an imported log.
         names = groups_of(self._cluster_state(), message_id) or self._groups.names()
-        request = Command(RequestCode.VIEW_MESSAGE_BY_ID, {"offset": str(message_id.log_offset)})
+        request = FindByOffset(message_id.log_offset)
         self._groups.look()
         answers = dict(zip(names, await asyncio.gather(*(self._ask(n, request) for n in names)), strict=True))
         for group, data in answers.items():
@@ -49,7 +48,7 @@ class Finder:
             raise unreachable(faults) if self._groups.are_several else next(iter(faults.values()))
         return None
 
-    async def _ask(self, group: str, request: Command) -> bytes | Refusal:
+    async def _ask(self, group: str, request: FindByOffset) -> bytes | Refusal:
         """The record, or no bytes if there is none. Without a master, any replica that holds it answers."""
         groups, fault = self._groups, no_master()
         ways: list[str | None] = [None]
@@ -57,11 +56,11 @@ class Finder:
             ways = [*groups.answering_replicas(group), *([] if groups.is_out(group) else ways)]
         for replica in ways:
             try:
-                return (await groups.operator.ask(group, request, replica)).body
+                return await groups.client.ask(group, request, replica)
+            except NotFound:
+                return b""
             except Refusal as refusal:
-                if refusal.error == "no_such_message":
-                    return b""
                 fault = refusal
-                if refusal.code != ResponseCode.SERVICE_NOT_AVAILABLE:
+                if not isinstance(refusal, Unavailable):
                     break
         return fault

@@ -1,67 +1,102 @@
-"""Ask a replica group's master for something on behalf of an operator, from whichever node they reached."""
+"""Ask a replica group's master for something on this node's own behalf, or for an operator who reached it."""
 
+import asyncio
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import msgspec
-
-from kerolox.node.broker.call import OPERATE, OPERATION
-from kerolox.node.broker.errors import OPERATE_ONCE, Refusal, invalid, quoted
-from kerolox.node.cluster.hand_over import SWITCHOVER
+from kerolox.node.broker.call import ANSWER_WITHIN_S, Call, Request
+from kerolox.node.broker.errors import NotFound, OutcomeUnknown, Refusal, Unavailable, Unfinished, quoted
+from kerolox.node.broker.sends import Receipt, Send, SendMessages
+from kerolox.node.cluster.channel import Channel
+from kerolox.node.cluster.hand_over import SwitchOver
 from kerolox.node.cluster.layout import Layout
-from kerolox.node.cluster.router import Switchboard
-from kerolox.node.operations.requests import Order, Question, answer_type
-from kerolox.node.remoting.connections import OwnConnection
-from kerolox.protocol.codes import ERROR, UNKNOWN, ResponseCode
-from kerolox.protocol.frames import Command
+from kerolox.node.cluster.router import NOWHERE, Origin, Router
 from kerolox.replication.tasks import wait_until
 
 SWITCHOVER_S = 5.0
+MAX_OWN_CALLS = 1024
 
 A = TypeVar("A")
 
 
-class Operator:
-    def __init__(self, board: Switchboard, layout: Layout, is_ready: Callable[[str], bool]) -> None:
-        self._board = board
+class _OwnCall(Call):
+    __slots__ = ("result",)
+    caller: "_OwnChannel"
+
+    def __init__(self, channel: "_OwnChannel", request: Request[Any]) -> None:
+        loop = asyncio.get_running_loop()
+        super().__init__(channel, request, loop.time() + ANSWER_WITHIN_S)
+        self.result: asyncio.Future[Any] = loop.create_future()
+
+    def _deliver(self, result: Any) -> None:
+        del self.caller.open_calls[self]
+        if isinstance(result, Refusal):
+            self.caller.router.counters.refusals[result.error] += 1
+        if not self.result.done():
+            self.result.set_result(result)
+
+
+class _OwnChannel(Channel):
+    """Its calls are held and forwarded like a client's."""
+
+    def __init__(self, router: Router, group: str, replica: str | None) -> None:
+        super().__init__(router, Origin.NODE, NOWHERE, group=group, replica=replica)
+        self.open_calls: dict[_OwnCall, None] = {}
+        router.admit(self)
+
+    async def call(self, request: Request[A]) -> A:
+        if self.closed or len(self.open_calls) >= MAX_OWN_CALLS:
+            raise Unavailable("busy", "the node is busy or stopping", "Retry in a moment")
+        call, self.last_heard_at = _OwnCall(self, request), self._loop.time()
+        self.open_calls[call] = None
+        self.submit(call)
+        await asyncio.sleep(0)  # So that a task which asks this node over and over gives others their turn.
+        result: A | Refusal = await call.result
+        if isinstance(result, Refusal):
+            raise result
+        return result
+
+    def _hang_up(self, *, flush: bool) -> None:
+        for call in list(self.open_calls):
+            call.refuse(OutcomeUnknown("stopping", "the node stopped before the answer came"))
+
+
+class MasterClient:
+    def __init__(self, router: Router, layout: Layout, is_ready: Callable[[str], bool]) -> None:
+        self._router = router
         self._layout = layout
         self._is_ready = is_ready
-        self._connections: dict[tuple[str, str | None], OwnConnection] = {}
+        self._channels: dict[tuple[str, str | None], _OwnChannel] = {}
 
-    async def ask(self, group: str, request: Command, replica: str | None = None) -> Command:
-        """It is forwarded and held like a client's request. An error comes back as a Refusal."""
-        connection = self._connections.get((group, replica))
-        if connection is None or connection.closed:
-            connection = self._connections[group, replica] = OwnConnection(self._board, group, replica)
-        response = await connection.call(request)
-        if ERROR in response.fields:
-            raise Refusal.from_response(response)
-        return response
+    async def ask(self, group: str, request: Request[A], replica: str | None = None) -> A:
+        """With `replica`, it asks that node and not the master. Raises a Refusal."""
+        channel = self._channels.get((group, replica))
+        if channel is None or channel.closed:
+            channel = self._channels[group, replica] = _OwnChannel(self._router, group, replica)
+        return await channel.call(request)
 
-    async def put_question(self, group: str, question: Question[A]) -> A:
-        code = OPERATE_ONCE if isinstance(question, Order) and not question.dry_run else OPERATE
-        request = Command(code, {OPERATION: type(question).__name__}, msgspec.msgpack.encode(question))
-        response = await self.ask(group, request)
-        answer: A = msgspec.msgpack.decode(response.body, type=answer_type(type(question)))
-        return answer
+    async def send(self, group: str, send: Send) -> Receipt:
+        (result,) = await self.ask(group, SendMessages([send]))
+        if isinstance(result, Refusal):
+            raise result
+        return result
 
     async def switch_over(self, group: str, to: str, *, dry_run: bool = False) -> None:
         """Return once `to` takes sends."""
         cluster = self._layout.cluster
         if group not in cluster.groups():
             remedy = f"Name one of {', '.join(cluster.groups())}"
-            raise invalid("no_such_replica_group", f"there is no replica group {quoted(group)}", remedy)
+            raise NotFound("no_such_replica_group", f"there is no replica group {quoted(group)}", remedy)
         if to not in cluster.replicas(group):
             remedy = f"Name one of {', '.join(cluster.replicas(group))}"
-            raise invalid("no_such_replica", f"{quoted(to)} is not a replica of {group}", remedy)
-        await self.ask(group, Command(OPERATE, {OPERATION: SWITCHOVER, "to": to, "dry_run": str(dry_run)}))
+            raise NotFound("no_such_replica", f"{quoted(to)} is not a replica of {group}", remedy)
+        await self.ask(group, SwitchOver(to, dry_run))
 
         def is_done() -> bool:
-            master = self._board.masters.get(group)  # None once this node is ending.
+            master = self._router.masters.get(group)  # None once this node is ending.
             return dry_run or (master is not None and master.node == to and self._is_ready(group))
 
         await wait_until(is_done, SWITCHOVER_S)
         if not is_done():
             cause = f"{to} did not take over {group} within {SWITCHOVER_S:g} s"
-            remedy = "Look at the cluster's status"
-            raise Refusal(ResponseCode.SERVICE_NOT_AVAILABLE, "switchover_failed", cause, remedy, UNKNOWN)
+            raise Unfinished("switchover_failed", cause, "Look at the cluster's status")

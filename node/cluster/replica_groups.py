@@ -6,12 +6,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from kerolox.node.broker.errors import Refusal, invalid, quoted
+from kerolox.node.broker.call import Request
+from kerolox.node.broker.errors import (
+    NoSuchGroup,
+    NoSuchQueue,
+    NoSuchTopic,
+    NotFound,
+    OutcomeUnknown,
+    Refusal,
+    Unavailable,
+    Unfinished,
+    quoted,
+)
 from kerolox.node.cluster.layout import Layout
-from kerolox.node.cluster.master_client import Operator
-from kerolox.node.operations.requests import Question
-from kerolox.protocol.codes import NOT_STORED, UNKNOWN, ResponseCode
-from kerolox.protocol.frames import Command
+from kerolox.node.cluster.master_client import MasterClient
 from kerolox.replication.controller import Controller, Report
 from kerolox.replication.controller.gossip import listing
 
@@ -20,8 +28,6 @@ A = TypeVar("A")
 OUT_AFTER_S = 3.0  # Without a master that answers. An election takes less, so nobody is sent away by one.
 MAX_NAMED = 8
 UNREACHABLE = "replica_group_unreachable"
-
-_ABSENT = ("no_such_topic", "no_such_queue", "no_such_group")
 
 
 @dataclass
@@ -34,10 +40,11 @@ class Replies(Generic[A]):
     unreachable: dict[str, Refusal] = field(default_factory=dict)
 
     def add_refusal(self, group: str, refusal: Refusal) -> None:
-        if refusal.code == ResponseCode.SERVICE_NOT_AVAILABLE or refusal.outcome == UNKNOWN:
+        if isinstance(refusal, Unavailable | OutcomeUnknown):
             self.unreachable[group] = refusal
         else:
-            (self.absent if refusal.error in _ABSENT else self.refused)[group] = refusal
+            is_absent = isinstance(refusal, NoSuchTopic | NoSuchQueue | NoSuchGroup)
+            (self.absent if is_absent else self.refused)[group] = refusal
 
     def refusal(self) -> Refusal:
         """A thing is called missing only if every group says so."""
@@ -63,13 +70,13 @@ class ReplicaGroups:
         own: str,
         layout: Layout,
         controller: Controller,
-        operator: Operator,
+        client: MasterClient,
         wall_ms: Callable[[], int],
     ) -> None:
         self.wall_ms = wall_ms
         self.own = own  # A witness's is the first.
         self.masters: dict[str, Report] = {}  # Of those that answered at the last `look`.
-        self.operator = operator
+        self.client = client
         self._layout = layout
         self._controller = controller
         self._answered_at: dict[str, float] = {}
@@ -92,7 +99,7 @@ class ReplicaGroups:
     def require(self, group: str) -> str:
         if group not in (names := self.names()):
             cause = f"there is no replica group {quoted(group)}"
-            raise invalid("no_such_replica_group", cause, f"Name one of {named(names)}")
+            raise NotFound("no_such_replica_group", cause, f"Name one of {named(names)}")
         return group
 
     def look(self) -> None:
@@ -118,47 +125,45 @@ class ReplicaGroups:
     def answering_replicas(self, group: str) -> list[str]:
         return [name for name, report in self._controller.reports().items() if report.group == group]
 
-    def other_masters(self) -> list[Callable[[Command], Awaitable[Command]]]:
+    def other_masters(self) -> list[Callable[[Request[Any]], Awaitable[Any]]]:
         self.look()
-        return [partial(self.operator.ask, group) for group in self.masters if group != self.own]
+        return [partial(self.client.ask, group) for group in self.masters if group != self.own]
 
-    async def ask_all(self, question: Question[A], groups: Iterable[str] | None = None) -> Replies[A]:
-        return await self.ask_each(dict.fromkeys(self.names() if groups is None else groups, question))
+    async def ask_all(self, request: Request[A], groups: Iterable[str] | None = None) -> Replies[A]:
+        return await self.ask_each(dict.fromkeys(self.names() if groups is None else groups, request))
 
-    async def ask_each(self, questions: Mapping[str, Question[A]]) -> Replies[A]:
-        """Side by side. A question outlasts an election, but does not wait for a group that is out."""
+    async def ask_each(self, requests: Mapping[str, Request[A]]) -> Replies[A]:
+        """Side by side. A request outlasts an election, but does not wait for a group that is out."""
         self.look()
-        outcomes = await asyncio.gather(*(self._ask(*each) for each in questions.items()))
+        outcomes = await asyncio.gather(*(self._ask(*each) for each in requests.items()))
         replies: Replies[A] = Replies()
-        for group, outcome in zip(questions, outcomes, strict=True):
+        for group, outcome in zip(requests, outcomes, strict=True):
             if isinstance(outcome, Refusal):
                 replies.add_refusal(group, outcome)
             else:
                 replies.answers[group] = outcome
         return replies
 
-    async def _ask(self, group: str, question: Question[Any]) -> Any:
+    async def _ask(self, group: str, request: Request[Any]) -> Any:
         if self.is_out(group):
             return no_master()
         try:
-            return await self.operator.put_question(group, question)
+            return await self.client.ask(group, request)
         except Refusal as refusal:
             return refusal
 
 
 def no_master() -> Refusal:
-    return Refusal(ResponseCode.SERVICE_NOT_AVAILABLE, "no_master", "it has no master that answers", "Retry")
+    return Unavailable("no_master", "it has no master that answers", "Retry")
 
 
 def unreachable(faults: Mapping[str, Refusal]) -> Refusal:
     group, first = next(iter(faults.items()))
     why = f"{group}: {first.cause}" if len(faults) > 1 else first.cause
     cause = f"this needs an answer from the replica {'groups' if len(faults) > 1 else 'group'} "
-    outcome = UNKNOWN if any(fault.outcome == UNKNOWN for fault in faults.values()) else NOT_STORED
+    kind = Unfinished if any(isinstance(fault, OutcomeUnknown) for fault in faults.values()) else Unavailable
     remedy = "Retry when `kerolox cluster status` shows every group at work"
-    return Refusal(
-        ResponseCode.SERVICE_NOT_AVAILABLE, UNREACHABLE, f"{cause}{named(faults)} ({why})", remedy, outcome
-    )
+    return kind(UNREACHABLE, f"{cause}{named(faults)} ({why})", remedy)
 
 
 def named(groups: Iterable[str]) -> str:

@@ -5,20 +5,16 @@ and before a route is given, so that a route shows every change that was answere
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
-from typing import Any
 
-import msgspec
-
-from kerolox.node.broker.call import OPERATE, OPERATION
 from kerolox.node.broker.errors import Refusal
-from kerolox.node.broker.topic_feed import HABITS, TOPIC_NEWS, News, NewsWanted, TopicFeed, Version
+from kerolox.node.broker.topic_feed import FetchProfiles, FetchTopics, TopicFeed, Version
 from kerolox.node.broker.topic_marks import MARKS, TOPICS, mark_of, offer
 from kerolox.node.cluster.replica_groups import ReplicaGroups, no_master
-from kerolox.node.cluster.router import Switchboard
-from kerolox.protocol.frames import Command
+from kerolox.node.cluster.router import Router
 from kerolox.store import Delete, Put, State
 
 TICK_S = 0.1
@@ -38,9 +34,10 @@ class _Table:
 
 
 class TopicTables:
-    def __init__(self, groups: ReplicaGroups, board: Switchboard) -> None:
+    def __init__(self, groups: ReplicaGroups, router: Router, feed: Callable[[], TopicFeed | None]) -> None:
         self._groups = groups
-        self._board = board
+        self._router = router
+        self._present_feed = feed  # That of this node, while it is master.
         self._tables: dict[str, _Table] = {}
         self._wishes = 0
         self._fetched = asyncio.Event()
@@ -85,7 +82,7 @@ class TopicTables:
         )
         for group, table in self._tables.items():
             if group not in old:
-                self._board.start_task(self._follow(group, table))
+                self._router.start_task(self._follow(group, table))
             if master := groups.masters.get(group):
                 reported = Version(master.status["epoch"], master.status.get("topics", 0))
                 if table.version is None or reported > table.version:
@@ -135,34 +132,29 @@ class TopicTables:
     async def _fetch(self, group: str, table: _Table) -> bool:
         """Say whether the master was in doubt. One that changed between pages has another epoch, so the
         next fetch starts again."""
-        first = news = await self._ask(group, NewsWanted(table.version))
+        first = page = await self._groups.client.ask(group, FetchTopics(table.version))
         state = State() if first.is_whole or table.state is None else table.state
         while True:
-            for name, row in news.topics.items():
+            for name, row in page.topics.items():
                 for kind, value in zip((TOPICS, MARKS), row, strict=True):
                     state.apply(Delete(kind, name) if value is None else Put(kind, name, value))
-            if news.more_after is None:
+            if page.more_after is None:
                 break
-            news = await self._ask(group, NewsWanted(after=news.more_after))
+            page = await self._groups.client.ask(group, FetchTopics(after=page.more_after))
         table.state, table.version = state, first.version
         if self._feed and group != self._groups.own:
             self._unjudged |= dict.fromkeys(state.table(TOPICS) if first.is_whole else first.topics)
         return first.in_doubt
-
-    async def _ask(self, group: str, wanted: NewsWanted) -> News:
-        request = Command(OPERATE, {OPERATION: TOPIC_NEWS}, msgspec.msgpack.encode(wanted))
-        return msgspec.msgpack.decode((await self._groups.operator.ask(group, request)).body, type=News)
 
     def _others(self) -> list[State]:
         return [state for group, state in self.known().items() if group != self._groups.own]
 
     def _writing_feed(self) -> TopicFeed | None:
         """A master that hands over writes nothing more."""
-        board = self._board
-        return board.broker.feed if board.broker and not board.quiet else None
+        return None if self._router.quiet else self._present_feed()
 
     async def _adopt(self) -> None:
-        feed = self._board.broker.feed if self._board.broker else None
+        feed = self._present_feed()
         if feed is not self._feed:
             others = self._others() if feed else []
             self._feed, self._unjudged = feed, {name: None for each in others for name in each.table(TOPICS)}
@@ -179,13 +171,11 @@ class TopicTables:
         """Once in each mastership, note the consumer groups that another replica group remembers."""
         feed, after = self._writing_feed(), ""
         while feed and group not in (self._groups.own, *feed.introduced):
-            request = Command(OPERATE, {OPERATION: HABITS, "after": after})
-            body = (await self._groups.operator.ask(group, request)).body
-            habits = msgspec.msgpack.decode(body, type=dict[str, Any])
+            profiles = await self._groups.client.ask(group, FetchProfiles(after))
             if feed is not self._writing_feed():
                 return
-            if habits:
-                feed.adopt_habits(habits)
-                after = max(habits)
+            if profiles:
+                feed.adopt_profiles(profiles)
+                after = max(profiles)
             else:
                 feed.introduced.add(group)

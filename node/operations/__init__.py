@@ -1,1 +1,1 @@
-"""What operators ask of a master, and the questions as any node puts them."""
+"""What operators ask of a master: typed requests, their results, and what serves them."""

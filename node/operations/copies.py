@@ -5,11 +5,10 @@ All copies share one unique key, so the key index finds them. Without it, only o
 
 from msgspec import UNSET
 
+from kerolox.node.broker.pace import Pace
 from kerolox.node.broker.retries import ORIGIN_ID, RETRY_TOPIC
-from kerolox.node.operations import requests as questions
-from kerolox.node.operations import results as answers
+from kerolox.node.operations import requests, results
 from kerolox.node.operations.context import Context
-from kerolox.node.operations.paging import Pace
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from kerolox.protocol.record import Record, decode_records
 from kerolox.store.log.parked_records import SOURCE, Outcome, Parked
@@ -19,9 +18,9 @@ MAX_COPIES_BYTES = 8 * 2**20
 STEPS_PER_LOOKUP = 100
 
 
-def origin_of(record: Record) -> questions.Origin:
+def origin_of(record: Record) -> requests.Origin:
     properties, own_id = record.properties, str(record.id)
-    return questions.Origin(
+    return requests.Origin(
         record.unique_key or own_id,
         properties.get(RETRY_TOPIC, record.topic),
         properties.get(ORIGIN_ID, own_id),
@@ -33,40 +32,40 @@ class Copies:
         self._context = context
         self._store = context.store
 
-    async def retries(self, question: questions.FindRetries, pace: Pace) -> answers.FatePage:
+    async def retries(self, request: requests.FindRetries, pace: Pace) -> results.FatePage:
         """The fates of those groups that have failed at the message."""
-        origin, fates = question.origin, []
+        origin, fates = request.origin, []
         if self._store.settings.index:
             pending = await self._store.pending_by_key(origin.unique_key)
             waiting = {each.message.topic: each for each in pending if _is_of(each.record, origin)}
-            for group in question.groups:
+            for group in request.groups:
                 if fate := await self._fate(group, origin, waiting.get(RETRY_PREFIX + group), pace):
                     fates.append(fate)
                 await pace.step(2)
-        return answers.FatePage(fates, None)
+        return results.FatePage(fates, None)
 
-    async def parked(self, question: questions.FollowParked, pace: Pace) -> answers.ParkedState:
-        row = self._store.parked.get(question.ticket)
-        outcome = await self._store.outcome_of(question.ticket, question.unique_key)
+    async def parked(self, request: requests.FollowParked, pace: Pace) -> results.ParkedState:
+        row = self._store.parked.get(request.ticket)
+        outcome = await self._store.outcome_of(request.ticket, request.unique_key)
         delivered = None
         if outcome is Outcome.DELIVERED and self._store.settings.index:
-            copies = await self._find(question.topic, question.unique_key, pace)
-            ticket = str(question.ticket)
+            copies = await self._find(request.topic, request.unique_key, pace)
+            ticket = str(request.ticket)
             delivered = next((str(each.id) for each in copies if each.properties.get(SOURCE) == ticket), None)
         due_ms = row.due_ms if row and outcome is Outcome.PENDING else None
-        return answers.ParkedState(outcome.value if outcome else "ended", due_ms, delivered)
+        return results.ParkedState(outcome.value if outcome else "ended", due_ms, delivered)
 
     async def _fate(
-        self, group: str, origin: questions.Origin, waiting: Parked | None, pace: Pace
-    ) -> answers.Fate | None:
+        self, group: str, origin: requests.Origin, waiting: Parked | None, pace: Pace
+    ) -> results.Fate | None:
         letter = await self._newest(DEAD_LETTER_PREFIX + group, origin, pace)
         newest = waiting.record if waiting else await self._newest(RETRY_PREFIX + group, origin, pace)
         if letter and not waiting and (newest is None or newest.log_offset < letter.log_offset):
-            return answers.Fate(group, "dead", letter.reconsume_times, str(letter.id))
+            return results.Fate(group, "dead", letter.reconsume_times, str(letter.id))
         if newest is None:
             return None
         offset = 0 if waiting else self._context.offsets.get(group, newest.topic, newest.queue_id) or 0
-        return answers.Fate(
+        return results.Fate(
             group,
             "consumed" if offset > newest.queue_offset else "retrying",
             newest.reconsume_times,
@@ -75,21 +74,21 @@ class Copies:
             resent=letter is not None,
         )
 
-    async def _newest(self, topic: str, origin: questions.Origin, pace: Pace) -> Record | None:
+    async def _newest(self, topic: str, origin: requests.Origin, pace: Pace) -> Record | None:
         if not self._context.catalog.stored(self._context.state, topic):
             return None
         copies = await self._find(topic, origin.unique_key, pace)
         return next((each for each in copies if _is_of(each, origin)), None)
 
     async def _find(self, topic: str, unique_key: str, pace: Pace) -> list[Record]:
-        found = await self._store.find_by_key(
-            topic, unique_key, 0, questions.LAST, MAX_COPIES, MAX_COPIES_BYTES, unique=True
+        found = await self._context.reads.find_by_key(
+            topic, unique_key, 0, requests.LAST, MAX_COPIES, MAX_COPIES_BYTES, unique=True
         )
         await pace.step(STEPS_PER_LOOKUP)
         return [decode_records(data)[0] for data in found]
 
 
-def _is_of(copy: Record, origin: questions.Origin) -> bool:
+def _is_of(copy: Record, origin: requests.Origin) -> bool:
     """Duplicates share a unique key, so the id decides, unless a client has given the key as the id."""
     named = copy.properties.get(ORIGIN_ID, origin.id)
     return copy.properties.get(RETRY_TOPIC) == origin.topic and named in (origin.id, origin.unique_key)

@@ -5,24 +5,21 @@ the copy, so that the letter may be sent twice, but a marked letter has always b
 """
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 
+from kerolox.node.broker.errors import OutcomeUnknown, Refusal
+from kerolox.node.broker.pace import Pace
 from kerolox.node.broker.topics import resent_table
-from kerolox.node.operations import requests as questions
-from kerolox.node.operations import results as answers
-from kerolox.node.operations.context import Context, Plan
-from kerolox.node.operations.known_groups import Roster
-from kerolox.node.operations.paging import Pace
+from kerolox.node.operations import requests, results
+from kerolox.node.operations.context import Context
 from kerolox.node.operations.positions import parse_position
-from kerolox.node.operations.queues import Stored
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
-from kerolox.protocol.record import decode_records
+from kerolox.protocol.record import Record
 from kerolox.store import Change, Delete, Put
 from kerolox.store.log.parked_records import Message
 
 BLOCK_LETTERS = 1024
-MAX_ORDER_LETTERS = 256  # They are staged in one turn of the loop.
-MAX_ORDER_BYTES = 4 * 2**20  # The last letter may go past it.
+MAX_RESENT_LETTERS = 256  # They are staged in one turn of the loop.
+MAX_RESENT_BYTES = 4 * 2**20  # The last letter may go past it.
 
 
 class Marks:
@@ -65,59 +62,66 @@ class Marks:
 
 def count_dead_letters(context: Context, group: str) -> int:
     """Those that have not been re-sent."""
-    first, end = context.store.queue_range(DEAD_LETTER_PREFIX + group, 0)
+    first, end = context.reads.bounds(DEAD_LETTER_PREFIX + group, 0)
     return end - first - Marks(context, group).count(first, end)
 
 
 class DeadLetters:
-    def __init__(self, context: Context, roster: Roster) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._roster = roster
+        self._known = context.known_groups
 
-    async def span(self, question: questions.SpanDeadLetters, pace: Pace) -> answers.DeadLetterSpans:
-        context, group = self._context, question.group
-        positions = [
-            parse_position(text, context.host.wall_ms()) for text in (question.start, question.until)
-        ]
+    async def span(self, request: requests.SpanDeadLetters, pace: Pace) -> results.DeadLetterSpans:
+        context, group = self._context, request.group
+        positions = [parse_position(text, context.host.wall_ms()) for text in (request.start, request.until)]
         if not context.catalog.stored(context.state, DEAD_LETTER_PREFIX + group):
-            await self._roster.load(pace)
-            self._roster.require(group)  # Letters outlive their group.
+            await self._known.load(pace)
+            self._known.require(group)  # Letters outlive their group.
         reader = context.reader(DEAD_LETTER_PREFIX + group, pace)
-        start, stop = [await reader.locate(0, position, questions.LAST) for position in positions]
+        start, stop = [await reader.locate(0, position, requests.LAST) for position in positions]
         stop = max(start, stop)
         resent = Marks(context, group).count(start, stop)
-        return answers.DeadLetterSpans([answers.DeadLetterSpan(context.replica_group, start, stop, resent)])
+        return results.DeadLetterSpans([results.DeadLetterSpan(context.replica_group, start, stop, resent)])
 
-    async def which_resent(self, question: questions.WhichResent, pace: Pace) -> answers.QueueOffsets:
-        marks = Marks(self._context, question.group)
-        return answers.QueueOffsets([offset for offset in question.offsets if offset in marks])
+    async def which_resent(self, request: requests.WhichResent, pace: Pace) -> results.QueueOffsets:
+        marks = Marks(self._context, request.group)
+        return results.QueueOffsets([offset for offset in request.offsets if offset in marks])
 
-    async def resend(self, order: questions.ResendDeadLetters, pace: Pace) -> Plan[answers.Resent]:
-        context, group = self._context, order.group
+    async def resend(self, request: requests.ResendDeadLetters, pace: Pace) -> results.Resent:
+        context, group = self._context, request.group
         reader = context.reader(DEAD_LETTER_PREFIX + group, pace)
-        letters: list[Stored] = []
-        rest, size_bytes = list(order.spans), 0
-        while rest and size_bytes < MAX_ORDER_BYTES and len(letters) < MAX_ORDER_LETTERS:
+        letters: list[Record] = []
+        rest, size_bytes = list(request.spans), 0
+        while rest and size_bytes < MAX_RESENT_BYTES and len(letters) < MAX_RESENT_LETTERS:
             (start, stop), (first, end) = rest[0], reader.bounds(0)
             start, stop = max(start, first), min(stop, end)
-            if not order.again:
+            if not request.again:
                 start = Marks(context, group).next_unmarked(start)
             if start >= stop:
                 del rest[0]
                 continue
-            run = await reader.read(0, start, min(stop - start, MAX_ORDER_LETTERS - len(letters)))
-            letters += run
-            size_bytes += sum(len(letter.data) for letter in run)
+            run = await reader.read(0, start, min(stop - start, MAX_RESENT_LETTERS - len(letters)))
+            letters += [letter for letter, _ in run]
+            size_bytes += sum(len(data) for _, data in run)
             rest[0] = (start + len(run), stop)
             if pace.page_is_due:
                 break
-        marks = Marks(context, group)  # Another order may have marked some while we read.
-        letters = [letter for letter in letters if order.again or letter.queue_offset not in marks]
-        changes = marks.adding((letter.queue_offset for letter in letters), reader.bounds(0)[0])
-        answer = answers.Resent(len(letters), [(start, stop) for start, stop in rest if start < stop])
-        return Plan(answer, changes, stage_first=partial(self._stage, group, letters))
+        marks = Marks(context, group)  # Another request may have marked some while we read.
+        letters = [letter for letter in letters if request.again or letter.queue_offset not in marks]
+        if letters and not request.dry_run:
+            offsets = (letter.queue_offset for letter in letters)
+            self._stage(group, letters, marks.adding(offsets, reader.bounds(0)[0]))
+        return results.Resent(len(letters), [(start, stop) for start, stop in rest if start < stop])
 
-    def _stage(self, group: str, letters: list[Stored]) -> None:
-        for letter in letters:
-            message = Message.of(decode_records(letter.data)[0])
-            self._context.depot.put(message._replace(topic=RETRY_PREFIX + group, reconsume_times=0), None)
+    def _stage(self, group: str, letters: list[Record], marks: list[Change]) -> None:
+        appender, writer = self._context.appender, self._context.appender.writer()
+        began_at = writer.end
+        try:
+            for letter in letters:
+                copy = Message.of(letter)._replace(topic=RETRY_PREFIX + group, reconsume_times=0)
+                self._context.scheduler.put(copy, None)
+            appender.change(marks)
+        except Refusal as refusal:
+            if writer.end > began_at:
+                raise OutcomeUnknown(refusal.error, refusal.cause) from None
+            raise

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kerolox.node.broker.pace import Pace
 from kerolox.node.operations.context import Context
-from kerolox.node.operations.paging import Pace
-from kerolox.node.operations.queues import Stored
+from kerolox.protocol.record import Record
 
 
 class Backlog(NamedTuple):
@@ -16,7 +16,7 @@ class Backlog(NamedTuple):
 
 def backlog(context: Context, group: str, topic: str, queue_id: int) -> Backlog:
     """Without an offset all is unread. What has expired, or lies ahead of the queue, is not lag."""
-    first, end = context.store.queue_range(topic, queue_id)
+    first, end = context.reads.bounds(topic, queue_id)
     offset = first if first == end else max(first, context.offsets.get(group, topic, queue_id) or 0)
     return Backlog(queue_id, offset, max(0, end - offset))
 
@@ -30,7 +30,7 @@ async def backlogs(context: Context, group: str, topic: str, pace: Pace) -> list
     return found
 
 
-async def oldest_unread(context: Context, topic: str, queues: Sequence[Backlog], pace: Pace) -> Stored | None:
+async def oldest_unread(context: Context, topic: str, queues: Sequence[Backlog], pace: Pace) -> Record | None:
     """This takes a read for each queue. If time runs out, the queues furthest behind have had theirs."""
     reader, oldest = context.reader(topic, pace), None
     for each in sorted(queues, key=lambda each: -each.messages):
@@ -42,5 +42,5 @@ async def oldest_unread(context: Context, topic: str, queues: Sequence[Backlog],
     return oldest
 
 
-def age_ms(context: Context, record: Stored | None) -> int:
+def age_ms(context: Context, record: Record | None) -> int:
     return max(0, context.host.wall_ms() - record.store_ms) if record else 0

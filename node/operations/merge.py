@@ -8,8 +8,9 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from kerolox.node.operations.positions import Position
-from kerolox.node.operations.queues import Stored, TopicReader
+from kerolox.node.operations.queues import TopicReader
 from kerolox.node.operations.requests import LAST, Offset
+from kerolox.protocol.record import Record
 
 MAX_PAGE_BYTES = 4 * 2**20  # The last record may go past it.
 RUN_MESSAGES = 128
@@ -47,10 +48,10 @@ class Merge:
         records: list[bytes] = []
         size_bytes = 0
         while self._heads and self._heads[0][0] < self._horizon:
-            for record in await self._take_run(reader, limit - len(records)):
+            for record, data in await self._take_run(reader, limit - len(records)):
                 if tags is None or record.tag in tags:
-                    records.append(record.data)
-                    size_bytes += len(record.data)
+                    records.append(data)
+                    size_bytes += len(data)
             if size_bytes >= MAX_PAGE_BYTES or reader.pace.ends_page(records, limit):
                 break
         self.exhausted = not self._heads and (self._horizon == log_end or self.place.until is not None)
@@ -91,19 +92,19 @@ class Merge:
                 heappush(self._heads, (record.log_offset, queue_id))
                 return
 
-    async def _take_run(self, reader: TopicReader, most: int) -> list[Stored]:
+    async def _take_run(self, reader: TopicReader, most: int) -> list[tuple[Record, bytes]]:
         """Take from the queue that is next, until another is. One record more is read, as its new head."""
         _, queue_id = heappop(self._heads)
         others_from = min(self._heads[0][0], self._horizon) if self._heads else self._horizon
         offset = self._next[queue_id]
         count = min(2 if self._heads else RUN_MESSAGES, self._stop[queue_id] - offset)
         records = await reader.read(queue_id, offset, count)
-        run = [record for record in records[:most] if record.log_offset < others_from]
+        run = [each for each in records[:most] if each[0].log_offset < others_from]
         if run:
             self._next[queue_id] += len(run)
-            self.place = self.place._replace(log_offset=run[-1].log_offset + 1)
+            self.place = self.place._replace(log_offset=run[-1][0].log_offset + 1)
         if len(run) < len(records):
-            heappush(self._heads, (records[len(run)].log_offset, queue_id))
+            heappush(self._heads, (records[len(run)][0].log_offset, queue_id))
         else:
             await self._find_head(reader, queue_id)
         return run

@@ -1,22 +1,27 @@
 """Page through messages: by queue, by time, by key, over all topics, and as they arrive."""
 
+import asyncio
 from bisect import bisect_left
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import UNSET
 
-from kerolox.node.broker.errors import invalid
-from kerolox.node.broker.topics import data_version, no_such_queue
-from kerolox.node.operations.context import Context, conflict
+from kerolox.node.broker.errors import CannotServe, Invalid
+from kerolox.node.broker.pace import Pace
+from kerolox.node.broker.subscriptions import Subscription
+from kerolox.node.broker.topics import data_version
+from kerolox.node.operations.context import Context
 from kerolox.node.operations.merge import MAX_PAGE_BYTES, Merge, Place
-from kerolox.node.operations.paging import Pace, from_cursor, to_cursor
+from kerolox.node.operations.paging import from_cursor, to_cursor
 from kerolox.node.operations.positions import EARLIEST, LATEST, Position, parse_position
-from kerolox.node.operations.queues import STEPS_PER_RECORD, Stored, queue_count, split_records
+from kerolox.node.operations.queues import STEPS_PER_RECORD, queue_count, select_queues
 from kerolox.node.operations.requests import LAST, ListMessages, Offset, Search, Tail
 from kerolox.node.operations.results import RecordPage
-from kerolox.node.remoting.heartbeats import Subscription
 from kerolox.protocol.limits import TRACE_TOPIC
+from kerolox.protocol.record import Record, decode_records
 
+TAIL_HOLD_S = 1.0  # A request has about 2 s. The node that asked repeats it for a longer wait.
 MAX_MERGES = 256
 MAX_MERGED_QUEUES = 200_000  # Of all kept merges together.
 FIRST_KEY_READ = 128  # Reads double from this, so that a slow disk still gives a page in time.
@@ -36,42 +41,43 @@ class Messages:
         self._store = context.store
         self._merges: dict[tuple[str, range, int, Place], Merge] = {}  # The least recently used is first.
 
-    async def find(self, question: ListMessages, pace: Pace) -> RecordPage:
-        topic, cursor = question.topic, question.cursor
-        if sum(each is not UNSET for each in (question.key, question.unique_id, question.queue)) > 1:
+    async def find(self, request: ListMessages, pace: Pace) -> RecordPage:
+        topic, cursor = request.topic, request.cursor
+        if sum(each is not UNSET for each in (request.key, request.unique_id, request.queue)) > 1:
             cause = "more than one of key, unique_id and queue is given"
-            raise invalid("invalid_parameter", cause, "Give one, or none for all queues")
-        start, until = self._position(question.start), self._position(question.until)
-        queue_ids = range(queue_count(self._context.topic(topic)))
-        if key := question.key or question.unique_id:
+            raise Invalid("invalid_parameter", cause, "Give one, or none for all queues")
+        start, until = self._position(request.start), self._position(request.until)
+        queue = None if request.queue is UNSET else request.queue
+        queue_ids = select_queues(topic, queue_count(self._context.topic(topic)), queue)
+        if key := request.key or request.unique_id:
             at = from_cursor(cursor, KeyPlace) if cursor else KeyPlace(start, until, topic, LAST)
-            return await self._by_key([topic], key, bool(question.unique_id), at, question.limit, pace)
-        if question.queue is not UNSET:
-            if question.queue not in queue_ids:
-                raise no_such_queue(topic, question.queue, len(queue_ids))
-            queue_ids = range(question.queue, question.queue + 1)
+            return await self._by_key([topic], key, bool(request.unique_id), at, request.limit, pace)
         place = self._place(cursor, start, until)
-        records, merge = await self._walk(topic, queue_ids, place, question.limit, None, pace)
+        records, merge = await self._walk(topic, queue_ids, place, request.limit, None, pace)
         return _page(records, merge.place, is_last=merge.exhausted)
 
-    async def tail(self, question: Tail, pace: Pace) -> tuple[RecordPage, bool]:
-        """Also say whether the tail has caught up with the log."""
-        topic, tags = question.topic, Subscription(question.tag).tags()
-        place = self._place(question.cursor, self._position(question.start), None)
+    async def tail(self, request: Tail, pace: Pace) -> RecordPage:
+        """With nothing to give, it waits for news and answers empty, so that the next call finds it."""
+        topic, tags = request.topic, Subscription(request.tag).tags()
+        place = self._place(request.cursor, self._position(request.start), None)
         queue_ids = range(queue_count(self._context.topic(topic)))
-        records, merge = await self._walk(topic, queue_ids, place, question.limit, tags, pace)
-        return _page(records, merge.place), merge.exhausted
+        with self._context.polls.watch(topic) as news:
+            records, merge = await self._walk(topic, queue_ids, place, request.limit, tags, pace)
+            if merge.exhausted and not records and request.wait_ms:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(news.wait(), min(TAIL_HOLD_S, request.wait_ms / 1000))
+        return _page(records, merge.place)
 
-    async def search(self, question: Search, pace: Pace) -> RecordPage:
-        context, cursor = self._context, question.cursor
-        if question.topic is not UNSET:
-            context.topic(question.topic)
+    async def search(self, request: Search, pace: Pace) -> RecordPage:
+        context, cursor = self._context, request.cursor
+        if request.topic is not UNSET:
+            context.topic(request.topic)
         # A trace record bears the keys of the messages that it tells of, and is shown with those.
         everywhere = context.catalog.all(context.state).keys() - {TRACE_TOPIC}
-        topics = [question.topic] if question.topic else sorted(everywhere)
+        topics = [request.topic] if request.topic else sorted(everywhere)
         at = from_cursor(cursor, KeyPlace) if cursor else KeyPlace(EARLIEST, LATEST, "", LAST)
         topics = topics[bisect_left(topics, at.topic) :]
-        return await self._by_key(topics, question.q.strip(), False, at, question.limit, pace)
+        return await self._by_key(topics, request.q.strip(), False, at, request.limit, pace)
 
     def _position(self, text: str) -> Position:
         return parse_position(text, self._context.host.wall_ms())
@@ -100,7 +106,7 @@ class Messages:
         """Topic after topic, newest first. It looks one record ahead, to tell a last page from a full one."""
         if not self._store.settings.index:
             remedy = "Set `index = true` under [store], and restart the nodes"
-            raise conflict("index_off", "the key index is switched off", remedy)
+            raise CannotServe("index_off", "the key index is switched off", remedy)
         begin_ms = at.start.value if at.start.kind == "time_ms" else 0
         end_ms = at.until.value - 1 if at.until.kind == "time_ms" else LAST
         records: list[bytes] = []
@@ -112,25 +118,26 @@ class Messages:
                 if has_moved and pace.page_is_due:
                     return _page(records, at)
                 has_moved, count = True, min(count, limit + 1 - len(records))
-                found = await self._store.find_by_key(
+                found = await self._context.reads.find_by_key(
                     topic, key, begin_ms, end_ms, count, MAX_PAGE_BYTES, unique=unique, before=at.before
                 )
                 if not found:
                     break
-                for record in (split_records(data)[0] for data in found):
+                for data in found:
+                    (record,) = decode_records(data)
                     if self._is_within(topic, record, at):
                         if len(records) >= limit or size_bytes >= MAX_PAGE_BYTES:
                             return _page(records, at)
-                        records.append(record.data)
-                        size_bytes += len(record.data)
+                        records.append(data)
+                        size_bytes += len(data)
                     at = at._replace(before=record.log_offset)
                 await pace.step(STEPS_PER_RECORD * len(found))
                 count = min(2 * count, MAX_KEY_READ)
         return _page(records, at, is_last=True)
 
-    def _is_within(self, topic: str, record: Stored, at: KeyPlace) -> bool:
+    def _is_within(self, topic: str, record: Record, at: KeyPlace) -> bool:
         """Times are left to the index."""
-        end = self._store.queue_range(topic, record.queue_id)[1]
+        end = self._context.reads.bounds(topic, record.queue_id)[1]
 
         def offset_of(position: Position, otherwise: int) -> int:
             return {"offset": position.value, "before_end": end - position.value}.get(

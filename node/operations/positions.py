@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
-from kerolox.node.broker.errors import invalid, quoted
+from kerolox.node.broker.errors import Invalid, quoted
 from kerolox.node.config.units import parse_duration
 from kerolox.node.operations.requests import LAST, POSITIONS, Offset
 
@@ -36,4 +36,4 @@ def parse_position(text: str, now_ms: int) -> Position:
         moment = datetime.fromisoformat(_ZONE_AFTER_SPACE.sub(r"\1+\2", text).upper())
         since_epoch = moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH
         return Position("time_ms", max(0, since_epoch // timedelta(milliseconds=1)))
-    raise invalid("bad_position", f"{quoted(text)} is not a position", POSITIONS)
+    raise Invalid("bad_position", f"{quoted(text)} is not a position", POSITIONS)

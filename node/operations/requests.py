@@ -1,15 +1,16 @@
 """What operators may ask a master. Each class is checked at the HTTP API, and again where it is served.
 
-Nodes name an operation by its class, so those names and their fields must outlive a release.
+Nodes name an operation after its class, so those names and their fields must outlive a release.
 A field's description is also the remedy for a bad value.
 """
 
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_args
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, UnsetType
 
+from kerolox.node.broker.call import Internal, Read
 from kerolox.node.broker.topics import MAX_QUEUES
-from kerolox.node.operations import results as answers
+from kerolox.node.operations import results
 from kerolox.protocol.limits import MAX_GROUP_LENGTH, MAX_PROPERTIES_BYTES, MAX_TOPIC_LENGTH
 
 A = TypeVar("A")
@@ -55,34 +56,42 @@ PositionText = Annotated[
 ]
 
 
-class Question(Struct, Generic[A], kw_only=True):
-    """It only reads, so it may be asked again of the next master."""
+class Operation(Internal, Read[A], kw_only=True):
+    """No client may ask it. Unless it is a WriteOperation, it may be asked again of the next master."""
 
 
-class Order(Question[A], kw_only=True):
-    """It writes, so it reaches a master at most once."""
+class WriteOperation(Operation[A], kw_only=True):
+    """It reaches a master at most once. A dry run is a read."""
 
     dry_run: DryRun = False
 
+    @property
+    def writes(self) -> bool:  # type: ignore[override]
+        return not self.dry_run
 
-class Paged(Question[A], kw_only=True):
+    @property
+    def repeatable(self) -> bool:  # type: ignore[override]
+        return self.dry_run
+
+
+class Paged(Operation[A], kw_only=True):
     limit: Limit = DEFAULT_LIMIT
     cursor: Cursor = ""
 
 
-def answer_type(question: type[Question[Any]]) -> Any:
-    return get_args(question.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+def result_type(request: type[Operation[Any]]) -> Any:
+    return get_args(request.__orig_bases__[0])[0]  # type: ignore[attr-defined]
 
 
-class ListTopics(Paged[answers.TopicPage], kw_only=True):
+class ListTopics(Paged[results.TopicPage], kw_only=True):
     system: Annotated[bool, Meta(description="Give true to include system and retry topics")] = False
 
 
-class ShowTopic(Question[answers.TopicDetail], kw_only=True):
+class ShowTopic(Operation[results.TopicDetail], kw_only=True):
     topic: TopicName
 
 
-class CreateTopic(Order[answers.TopicSummary], kw_only=True):
+class CreateTopic(WriteOperation[results.TopicSummary], kw_only=True):
     name: TopicName
     queues: QueueCount = 8
     read_queues: QueueCount | UnsetType = UNSET
@@ -91,7 +100,7 @@ class CreateTopic(Order[answers.TopicSummary], kw_only=True):
     writable: bool = True
 
 
-class ChangeTopic(Order[answers.TopicChange], kw_only=True):
+class ChangeTopic(WriteOperation[results.TopicChange], kw_only=True):
     topic: TopicName
     queues: QueueCount | UnsetType = UNSET
     read_queues: QueueCount | UnsetType = UNSET
@@ -100,28 +109,28 @@ class ChangeTopic(Order[answers.TopicChange], kw_only=True):
     writable: bool | UnsetType = UNSET
 
 
-class DeleteTopic(Order[answers.TopicDeletion], kw_only=True):
+class DeleteTopic(WriteOperation[results.TopicDeletion], kw_only=True):
     topic: TopicName
 
 
-class ListQueues(Paged[answers.QueuePage], kw_only=True):
+class ListQueues(Paged[results.QueuePage], kw_only=True):
     topic: TopicName
 
 
-class ListGroups(Paged[answers.GroupPage], kw_only=True):
+class ListGroups(Paged[results.GroupPage], kw_only=True):
     pass
 
 
-class ShowGroup(Question[answers.GroupDetail], kw_only=True):
+class ShowGroup(Operation[results.GroupDetail], kw_only=True):
     group: GroupName
 
 
-class ListOffsets(Paged[answers.OffsetPage], kw_only=True):
+class ListOffsets(Paged[results.OffsetPage], kw_only=True):
     group: GroupName
     topic: TopicName | UnsetType = UNSET
 
 
-class Seek(Order[answers.MovedOffsets], kw_only=True):
+class Seek(WriteOperation[results.MovedOffsets], kw_only=True):
     group: GroupName
     topic: TopicName
     to: PositionText | Annotated[int, Meta(ge=-(10**15), le=10**15)]
@@ -129,11 +138,11 @@ class Seek(Order[answers.MovedOffsets], kw_only=True):
     queue: QueueId | UnsetType = UNSET
 
 
-class DeleteGroup(Order[answers.GroupDeletion], kw_only=True):
+class DeleteGroup(WriteOperation[results.GroupDeletion], kw_only=True):
     group: GroupName
 
 
-class ListFates(Paged[answers.FatePage], kw_only=True):
+class ListFates(Paged[results.FatePage], kw_only=True):
     topic: TopicName
     queue: QueueId
     queue_offset: Offset
@@ -148,43 +157,43 @@ class Origin(NamedTuple):
     id: str
 
 
-class FindRetries(Question[answers.FatePage], kw_only=True):
+class FindRetries(Operation[results.FatePage], kw_only=True):
     origin: Origin
     groups: list[GroupName]
 
 
-class FollowParked(Question[answers.ParkedState], kw_only=True):
+class FollowParked(Operation[results.ParkedState], kw_only=True):
     ticket: Offset
     unique_key: str
     topic: str
 
 
-class SpanDeadLetters(Question[answers.DeadLetterSpans], kw_only=True):
+class SpanDeadLetters(Operation[results.DeadLetterSpans], kw_only=True):
     group: GroupName
     start: PositionText = "earliest"
     until: PositionText = "latest"
 
 
-class WhichResent(Question[answers.QueueOffsets], kw_only=True):
+class WhichResent(Operation[results.QueueOffsets], kw_only=True):
     group: GroupName
     offsets: list[Offset]
 
 
-class ResendDeadLetters(Order[answers.Resent], kw_only=True):
+class ResendDeadLetters(WriteOperation[results.Resent], kw_only=True):
     group: GroupName
     spans: list[Span]
     again: bool
 
 
-class ListHazards(Paged[answers.HazardPage], kw_only=True):
+class ListWarnings(Paged[results.WarningPage], kw_only=True):
     pass
 
 
-class ListSamples(Question[answers.Samples], kw_only=True):
+class ListSamples(Operation[results.Samples], kw_only=True):
     since_ms: Annotated[Offset, Meta(description="Give a time, to get only the later samples")] = 0
 
 
-class Listing(Paged[answers.RecordPage], kw_only=True):
+class Listing(Paged[results.RecordPage], kw_only=True):
     max_body_bytes: BodyLimit | UnsetType = UNSET
 
 
@@ -217,3 +226,10 @@ class Search(Listing, kw_only=True):
         ),
     ]
     topic: TopicName | UnsetType = UNSET
+
+
+def _concrete(kind: type[Operation[Any]]) -> list[type[Operation[Any]]]:
+    return [each for child in kind.__subclasses__() for each in _concrete(child)] or [kind]
+
+
+OPERATIONS = _concrete(Operation)  # Those of this module.

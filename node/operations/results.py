@@ -1,15 +1,16 @@
 """What a master answers operators. The HTTP API serves these as they are, and its schemas come from them."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import asdict
 
 
-class Answer(Struct, kw_only=True):
+class ClusterResult(Struct, kw_only=True):
     unreachable: list[str] | UnsetType = UNSET  # The replica groups that it lacks, if any.
 
 
-class TopicSummary(Answer):
+class TopicSummary(ClusterResult):
     name: str
     read_queues: int
     write_queues: int
@@ -20,7 +21,7 @@ class TopicSummary(Answer):
     replica_groups: list[str]
 
 
-class TopicPage(Answer):
+class TopicPage(ClusterResult):
     topics: list[TopicSummary]
     next: str | None
 
@@ -29,7 +30,7 @@ class TopicDetail(TopicSummary):
     groups: list[str]
 
 
-class TopicChange(Answer):
+class TopicChange(ClusterResult):
     before: TopicSummary
     after: TopicSummary
     hidden_messages: int
@@ -49,7 +50,7 @@ class QueueRow(Struct):
     last_store_ms: int | None
 
 
-class QueuePage(Answer):
+class QueuePage(ClusterResult):
     queues: list[QueueRow]
     next: str | None
 
@@ -60,7 +61,7 @@ class TopicLag(Struct):
     lag_ms: int
 
 
-class _Group(Answer):
+class _Group(ClusterResult):
     name: str
     broadcasting: bool
     topics: list[str]
@@ -70,11 +71,19 @@ class _Group(Answer):
     dead_letters: int
 
 
+def group_fields(
+    name: str, broadcasting: bool, topics: list[str], lags: list[TopicLag], dead_letters: int
+) -> dict[str, Any]:
+    """Those that a group's summary and its detail share."""
+    totals = sum(lag.lag_messages for lag in lags), max((lag.lag_ms for lag in lags), default=0)
+    return asdict(_Group(name, broadcasting, topics, *totals, lags, dead_letters))
+
+
 class GroupSummary(_Group):
     members: int
 
 
-class GroupPage(Answer):
+class GroupPage(ClusterResult):
     groups: list[GroupSummary]
     next: str | None
 
@@ -106,7 +115,7 @@ class OffsetRow(Struct):
     client_id: str | None
 
 
-class OffsetPage(Answer):
+class OffsetPage(ClusterResult):
     offsets: list[OffsetRow]
     next: str | None
 
@@ -137,7 +146,7 @@ class Fate(Struct):
     resent: bool | UnsetType = UNSET
 
 
-class FatePage(Answer):
+class FatePage(ClusterResult):
     groups: list[Fate]
     next: str | None
 
@@ -168,7 +177,7 @@ class Resent(Struct):
     rest: list[tuple[int, int]]
 
 
-class RecordPage(Answer):
+class RecordPage(ClusterResult):
     """Records as stored. Only the node that was asked expands and describes them."""
 
     records: list[bytes]
@@ -177,7 +186,7 @@ class RecordPage(Answer):
     replica_groups: list[str] = field(default_factory=list)  # Each record's.
 
 
-class Hazard(Struct):
+class ClusterWarning(Struct):
     code: Literal[
         "different_subscriptions",
         "duplicate_client_id",
@@ -191,8 +200,8 @@ class Hazard(Struct):
     remedy: str
 
 
-class HazardPage(Answer):
-    warnings: list[Hazard]
+class WarningPage(ClusterResult):
+    warnings: list[ClusterWarning]
     next: str | None
 
 
@@ -206,5 +215,5 @@ class Sample(Struct):
     lag_messages: int
 
 
-class Samples(Answer):
+class Samples(ClusterResult):
     samples: list[Sample]

@@ -1,108 +1,105 @@
 """List, create, change and delete topics, for operators."""
 
-from functools import partial
-
 from msgspec import UNSET
 from msgspec.structs import asdict
 
-from kerolox.node.broker.errors import quoted
+from kerolox.node.broker.errors import Conflict, quoted
+from kerolox.node.broker.pace import Pace
 from kerolox.node.broker.topic_marks import TOPICS
 from kerolox.node.broker.topics import Topic, plain_topic
-from kerolox.node.operations import requests as questions
-from kerolox.node.operations import results as answers
-from kerolox.node.operations.context import Context, Plan, conflict
-from kerolox.node.operations.known_groups import Roster
-from kerolox.node.operations.paging import Pace, cursor_after, from_cursor, names_after, to_cursor
+from kerolox.node.operations import requests, results
+from kerolox.node.operations.context import Context
+from kerolox.node.operations.paging import from_cursor, page_by_name, to_cursor
 from kerolox.node.operations.queues import queue_count
-from kerolox.protocol.codes import PERM_READ, PERM_WRITE
+from kerolox.protocol.flags import PERM_READ, PERM_WRITE
 from kerolox.protocol.limits import RETRY_PREFIX
 
 
 class Topics:
-    def __init__(self, context: Context, roster: Roster) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
         self._catalog = context.catalog
-        self._roster = roster
+        self._known = context.known_groups
 
-    async def page(self, question: questions.ListTopics, pace: Pace) -> answers.TopicPage:
+    async def page(self, request: requests.ListTopics, pace: Pace) -> results.TopicPage:
         topics = self._catalog.all(self._context.state)
-        names = names_after(question.cursor, topics)
-        rows: list[answers.TopicSummary] = []
-        for name in names:
-            if question.system or not self._is_system(name):
-                if rows and pace.ends_page(rows, question.limit):
-                    return answers.TopicPage(rows, cursor_after(rows[-1].name, names))
-                rows.append(await self._summary(name, topics[name], pace))
-            await pace.step(2)
-        return answers.TopicPage(rows, None)
 
-    async def show(self, question: questions.ShowTopic, pace: Pace) -> answers.TopicDetail:
-        summary = await self._summary(question.topic, self._context.topic(question.topic), pace)
-        return answers.TopicDetail(**asdict(summary), groups=await self._readers(question.topic, pace))
+        async def rows_of(name: str) -> list[results.TopicSummary]:
+            is_listed = request.system or not self._is_system(name)
+            return [await self._summary(name, topics[name], pace)] if is_listed else []
 
-    async def queues(self, question: questions.ListQueues, pace: Pace) -> answers.QueuePage:
-        context, reader = self._context, self._context.reader(question.topic, pace)
-        start = max(0, from_cursor(question.cursor, int)) if question.cursor else 0
-        rows: list[answers.QueueRow] = []
-        for queue_id in range(start, queue_count(context.topic(question.topic))):
-            if rows and pace.ends_page(rows, question.limit):
-                return answers.QueuePage(rows, to_cursor(queue_id))
+        return results.TopicPage(*await page_by_name(topics, request, pace, rows_of))
+
+    async def show(self, request: requests.ShowTopic, pace: Pace) -> results.TopicDetail:
+        summary = await self._summary(request.topic, self._context.topic(request.topic), pace)
+        return results.TopicDetail(**asdict(summary), groups=await self._known.readers(request.topic, pace))
+
+    async def queues(self, request: requests.ListQueues, pace: Pace) -> results.QueuePage:
+        context, reader = self._context, self._context.reader(request.topic, pace)
+        start = max(0, from_cursor(request.cursor, int)) if request.cursor else 0
+        rows: list[results.QueueRow] = []
+        for queue_id in range(start, queue_count(context.topic(request.topic))):
+            if rows and pace.ends_page(rows, request.limit):
+                return results.QueuePage(rows, to_cursor(queue_id))
             first, end = reader.bounds(queue_id)
             last = await reader.one(queue_id, end - 1)
             rows.append(
-                answers.QueueRow(context.replica_group, queue_id, first, end, last.store_ms if last else None)
+                results.QueueRow(context.replica_group, queue_id, first, end, last.store_ms if last else None)
             )
-        return answers.QueuePage(rows, None)
+        return results.QueuePage(rows, None)
 
-    async def create(self, order: questions.CreateTopic, pace: Pace) -> Plan[answers.TopicSummary]:
-        context, topic = self._context, _changed(plain_topic(order.queues), order)
-        changes = self._catalog.put(context.state, order.name, topic, context.host.wall_ms(), ordered=True)
-        if self._catalog.stored(context.state, order.name):
-            cause = f"the topic {quoted(order.name)} exists already"
-            raise conflict("topic_exists", cause, "Change it instead, or choose another name")
-        return Plan(self._describe(order.name, topic, order.name.startswith(RETRY_PREFIX), 0), changes)
+    async def create(self, request: requests.CreateTopic, pace: Pace) -> results.TopicSummary:
+        context, topic = self._context, _changed(plain_topic(request.queues), request)
+        changes = self._catalog.put(context.state, request.name, topic, context.host.wall_ms(), ordered=True)
+        if self._catalog.stored(context.state, request.name):
+            cause = f"the topic {quoted(request.name)} exists already"
+            raise Conflict("topic_exists", cause, "Change it instead, or choose another name")
+        if not request.dry_run:
+            context.appender.change(changes)
+        return self._describe(request.name, topic, request.name.startswith(RETRY_PREFIX), 0)
 
-    async def change(self, order: questions.ChangeTopic, pace: Pace) -> Plan[answers.TopicChange]:
-        context, name = self._context, order.topic
+    async def change(self, request: requests.ChangeTopic, pace: Pace) -> results.TopicChange:
+        context, name = self._context, request.topic
         reader = context.reader(name, pace)
         while True:
             old = context.topic(name)
-            new = _changed(old, order)
+            new = _changed(old, request)
             before, after = await self._summary(name, old, pace), await self._summary(name, new, pace)
             hidden = await reader.count_messages(range(new["readQueueNums"], queue_count(old)))
             if context.topic(name) == old:  # Or a change made while we counted would be undone.
                 changes = self._catalog.put(context.state, name, new, context.host.wall_ms(), ordered=True)
-                return Plan(answers.TopicChange(before, after, hidden), changes)
+                if not request.dry_run:
+                    context.appender.change(changes)
+                return results.TopicChange(before, after, hidden)
 
-    async def delete(self, order: questions.DeleteTopic, pace: Pace) -> Plan[answers.TopicDeletion]:
-        context, name = self._context, order.topic
+    async def delete(self, request: requests.DeleteTopic, pace: Pace) -> results.TopicDeletion:
+        context, name = self._context, request.topic
         summary = await self._summary(name, context.topic(name), pace)
-        answer = answers.TopicDeletion(name, summary.messages, await self._readers(name, pace))
+        result = results.TopicDeletion(name, summary.messages, await self._known.readers(name, pace))
         changes = self._catalog.delete(context.state, name, context.host.wall_ms())
-        return Plan(answer, changes, partial(context.offsets.forget_topic, name))
+        if not request.dry_run:
+            context.appender.change(changes)
+            context.offsets.forget_topic(name)
+        return result
 
-    async def _readers(self, name: str, pace: Pace) -> list[str]:
-        await self._roster.load(pace)
-        return await self._roster.readers(name, pace)
-
-    async def _summary(self, name: str, topic: Topic, pace: Pace) -> answers.TopicSummary:
+    async def _summary(self, name: str, topic: Topic, pace: Pace) -> results.TopicSummary:
         messages = await self._context.reader(name, pace).count_messages(range(queue_count(topic)))
         return self._describe(name, topic, self._is_system(name), messages)
 
     def _is_system(self, name: str) -> bool:
         return name.startswith(RETRY_PREFIX) or name not in self._context.state.table(TOPICS)
 
-    def _describe(self, name: str, topic: Topic, system: bool, messages: int) -> answers.TopicSummary:
+    def _describe(self, name: str, topic: Topic, system: bool, messages: int) -> results.TopicSummary:
         queues = topic["readQueueNums"], topic["writeQueueNums"]
         permits = bool(topic["perm"] & PERM_READ), bool(topic["perm"] & PERM_WRITE)
-        return answers.TopicSummary(name, *queues, *permits, system, messages, [self._context.replica_group])
+        return results.TopicSummary(name, *queues, *permits, system, messages, [self._context.replica_group])
 
 
-def _changed(topic: Topic, order: questions.CreateTopic | questions.ChangeTopic) -> Topic:
+def _changed(topic: Topic, request: requests.CreateTopic | requests.ChangeTopic) -> Topic:
     new = topic.copy()
-    new["readQueueNums"] = order.read_queues or order.queues or topic["readQueueNums"]
-    new["writeQueueNums"] = order.write_queues or order.queues or topic["writeQueueNums"]
-    for bit, wanted in ((PERM_READ, order.readable), (PERM_WRITE, order.writable)):
+    new["readQueueNums"] = request.read_queues or request.queues or topic["readQueueNums"]
+    new["writeQueueNums"] = request.write_queues or request.queues or topic["writeQueueNums"]
+    for bit, wanted in ((PERM_READ, request.readable), (PERM_WRITE, request.writable)):
         if wanted is not UNSET:
             new["perm"] = new["perm"] | bit if wanted else new["perm"] & ~bit
     return new

@@ -5,29 +5,30 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from kerolox.node.broker.call import OnAnswer
 from kerolox.protocol.frames import Command
 
-MAX_OPEN_QUESTIONS = 4096
+MAX_OPEN_REQUESTS = 4096
+
+OnAnswer = Callable[[Command | None], None]
 
 
-class Question(NamedTuple):
+class _Open(NamedTuple):
     on_answer: OnAnswer
     timer: asyncio.TimerHandle
 
 
-class Questions:
+class ClientRequests:
     def __init__(self, send: Callable[[Command], None]) -> None:
         self._send = send
-        self._open: dict[int, Question] = {}
+        self._open: dict[int, _Open] = {}
         self._opaque = 0
 
     def ask(self, request: Command, due: float, on_answer: OnAnswer) -> bool:
-        if len(self._open) >= MAX_OPEN_QUESTIONS:
+        if len(self._open) >= MAX_OPEN_REQUESTS:
             return False
         opaque = self._opaque = self._opaque % (2**31 - 1) + 1  # Never 0, which one-way requests carry.
         timer = asyncio.get_running_loop().call_at(due, self._settle, opaque, None)
-        self._open[opaque] = Question(on_answer, timer)
+        self._open[opaque] = _Open(on_answer, timer)
         self._send(replace(request, opaque=opaque))
         return True
 
@@ -39,6 +40,6 @@ class Questions:
             self._settle(opaque, None)
 
     def _settle(self, opaque: int, response: Command | None) -> None:
-        if question := self._open.pop(opaque, None):
-            question.timer.cancel()
-            question.on_answer(response)
+        if waiting := self._open.pop(opaque, None):
+            waiting.timer.cancel()
+            waiting.on_answer(response)

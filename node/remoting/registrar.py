@@ -13,9 +13,9 @@ from itertools import count
 
 import orjson
 
+from kerolox.node.broker.known_groups import GROUPS
 from kerolox.node.broker.topics import Catalog, Topic, data_version, plain_topic
 from kerolox.node.cluster.layout import Layout
-from kerolox.node.operations.known_groups import GROUPS
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.errors import ProtocolError

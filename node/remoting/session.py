@@ -1,35 +1,39 @@
-"""One client's connection: read its requests, get each to the master, and write the answers.
+"""One Remoting connection: turn its frames into calls, and their results into frames.
 
-Invariants: writes reach the log in the order that they arrived, also when some are held through
-an election. A client that floods, or never reads, stops being read; it does not grow our memory.
+Invariant: a client that floods, or never reads, stops being read; it does not grow our memory.
 """
 
 import asyncio
 import logging
-from collections import Counter, deque
-from collections.abc import Callable, Coroutine
+from collections import deque
+from collections.abc import Awaitable
 from contextlib import suppress
-from functools import partial
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar
 
-from kerolox.node.broker.call import ANSWER_WITHIN_S, Call, OnAnswer
-from kerolox.node.broker.errors import WRITES, NotYet, Refusal, unknown_outcome
-from kerolox.node.broker.pulls import PULLS
-from kerolox.node.remoting.client_requests import Questions
+from kerolox.node.broker.call import ANSWER_WITHIN_S, Call, Push, Request
+from kerolox.node.broker.errors import Refusal, as_refusal, not_served
+from kerolox.node.broker.sends import Send, SendMessages
+from kerolox.node.cluster.channel import Channel, NodeHandlers
+from kerolox.node.cluster.router import NOWHERE, Origin, Router
+from kerolox.node.remoting.auth import Guard
+from kerolox.node.remoting.client_requests import ClientRequests, OnAnswer
+from kerolox.node.remoting.codec import OPERATE, OPERATE_ONCE, OPERATION, Codec
+from kerolox.node.remoting.errors import refusal_frame
+from kerolox.node.remoting.quirks import in_place_of_refusal
+from kerolox.node.remoting.requests import CODECS, OPERATIONS, PUSHES
+from kerolox.node.remoting.sends import SEND_CODES, read_send, receipt_frame
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import RequestCode
-from kerolox.protocol.errors import KeroloxError, ProtocolError
+from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import ONE_WAY, RESPONSE, Command, FrameReader
 
 log = logging.getLogger("kerolox.node")
 
 MAX_OUTPUT_BYTES = 256 * 1024  # Gathered for one write.
-MAX_HELD_CALLS = 1024
-MAX_HELD_BYTES = 8 * 1024 * 1024
-MAX_SLOW_CALLS = 256
-TIMER_GRAIN_S = 0.02
+MAX_PARTIAL_BYTES = 512 * 1024 * 1024  # Of frames that have begun to arrive, on all connections together.
+MAX_RUN_SENDS = 1024
 
-_BEFORE_A_COMMIT = WRITES | PULLS  # A pull carries an offset too, which must not land on a newer one.
+A = TypeVar("A")
 
 
 class Pipe(Protocol):
@@ -46,250 +50,240 @@ class Pipe(Protocol):
     def abort(self) -> None: ...
 
 
-class Courier(Protocol):
-    """Gets a session's calls to whoever serves them."""
+@dataclass
+class Remoting:
+    """What a node's sessions share."""
 
-    def deliver(self, call: Call) -> None:
-        """Raises NotYet if the call should be held, or another Refusal."""
-
-    def take_sends(self, data: bytes) -> int:
-        """Deliver the plain sends with which the bytes begin, if it can at once. Return their size."""
-
-    def last_resort(self, call: Call, refusal: Refusal) -> None:
-        """Answer a held call whose time is up."""
-
-    def expire(self, now: float) -> None: ...
-
-    def set_reading(self, reading: bool) -> None: ...
-
-    def close(self) -> None: ...
+    router: Router
+    at_node: NodeHandlers
+    guard: Guard | None
+    partial_bytes: int = 0
 
 
-class Session:
-    courier: Courier  # Both are assigned before the first byte arrives.
-    refusals: Counter[str]
+class FrameCall(Call):
+    """A call that came as one frame, or as a run of sends. A frame that is marked one-way gets no answer."""
+
+    __slots__ = ("codec", "frames")
+    caller: "Session"
 
     def __init__(
         self,
-        pipe: Pipe,
-        born_host: bytes,
-        start_task: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
-        check: Callable[[Call], None] | None = None,
+        session: "Session",
+        request: Request[Any],
+        deadline: float,
+        frames: list[Command],
+        codec: Codec | None,
     ) -> None:
-        self.born_host = born_host
-        self.reader = FrameReader()
-        self.held: deque[tuple[Call, Refusal]] = deque()
-        self.closed = False
-        self._pipe = pipe
-        self._start_task = start_task
-        self._admit = partial(self._dispatch_if_allowed, check) if check else self._dispatch
-        self._is_checked = check is not None
-        self._loop = asyncio.get_running_loop()
-        self.last_heard_at = self._loop.time()
-        self._inbox: deque[Command] = deque()
-        self._questions = Questions(self.send)
-        self._held_bytes = 0
-        self._slow: deque[tuple[Call, Coroutine[Any, Any, None]]] = deque()
-        self._slow_task: asyncio.Task[None] | None = None
-        self._output: list[bytes] = []
-        self._output_bytes = 0
-        self._writable = True
-        self._reading = True
-        self._lingering = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_due = float("inf")
+        first = frames[0]
+        one_way = bool(first.flag & ONE_WAY) and all(frame.flag & ONE_WAY for frame in frames)
+        Call.__init__(self, session, request, deadline, one_way, _replica_group(first))
+        self.frames = frames
+        self.codec = codec
 
     @property
-    def congested(self) -> bool:
-        return not self._writable or len(self._slow) >= MAX_SLOW_CALLS
+    def size_bytes(self) -> int:
+        return sum(
+            len(frame.remark)
+            + len(frame.body)
+            + sum(map(len, frame.fields))
+            + sum(map(len, frame.fields.values()))
+            for frame in self.frames
+        )
+
+    def shed(self) -> None:
+        Call.shed(self)
+        for frame in self.frames:
+            frame.fields, frame.body, frame.remark = {}, b"", ""
+
+    def replay(self) -> Call:
+        frames = [replace(frame, flag=ONE_WAY, remark="") for frame in self.frames]
+        return FrameCall(self.caller, self.request, self.deadline, frames, self.codec)
+
+    def pass_on(self, place: int, answer: Command) -> None:
+        """The master's answer to one of the frames."""
+        frame = self.frames[place]
+        answer.opaque, frame.flag = frame.opaque, frame.flag | ONE_WAY
+        self.caller.send(answer)
+
+    def _deliver(self, result: Any) -> None:
+        session, frames = self.caller, self.frames
+        if isinstance(result, Refusal):
+            if instead := in_place_of_refusal(self.request, frames[0], result, session.router.closing):
+                self._deliver(instead)
+                return
+            for frame in frames:
+                session.refuse(frame, result, self.writes)
+        elif self.codec is None:
+            for frame, receipt in zip(frames, result, strict=True):
+                if isinstance(receipt, Refusal):
+                    session.refuse(frame, receipt, True)
+                elif not frame.flag & ONE_WAY:
+                    session.send(receipt_frame(receipt, frame))
+        elif not self.one_way:
+            try:
+                session.send(self.codec.answer(result, frames[0]))
+            except Exception as error:
+                session.refuse(frames[0], as_refusal(error), self.writes)
+
+
+class Session(Channel):
+    def __init__(self, remoting: Remoting, pipe: Pipe, born_host: bytes, origin: Origin) -> None:
+        super().__init__(remoting.router, origin, born_host, at_node=remoting.at_node)
+        self.requests = ClientRequests(self.send)
+        self._remoting = remoting
+        self._pipe = pipe
+        self._guard = remoting.guard if origin is Origin.CLIENT else None
+        self._reader = FrameReader()
+        self._partial_bytes = 0
+        self._inbox: deque[Command] = deque()
+        self._output: list[bytes] = []
+        self._output_bytes = 0
+        self._flush_is_due = False
+        self._reading = True
+        self._lingering = False
+        remoting.router.admit(self)
 
     def receive(self, data: bytes) -> None:
         if self.closed:
             return
-        self.last_heard_at = self._loop.time()
-        must_queue = self._inbox or self.held or self._is_checked or self.congested
+        self.last_heard_at = now = self._loop.time()
         try:
-            self._inbox += self.reader.feed(data, None if must_queue else self.courier.take_sends)
+            self._inbox += self._reader.feed(data)
         except ProtocolError as fault:
             self.abort(str(fault))
-        else:
-            self._pump()
+            return
+        if grown := self._reader.buffered_bytes - self._partial_bytes:
+            self._partial_bytes += grown
+            self._remoting.partial_bytes += grown
+        self._flush_is_due = True
+        self._pump(now)
+        self.flush()
+        if grown > 0 and self._remoting.partial_bytes > MAX_PARTIAL_BYTES:
+            self.abort(f"unfinished frames take over {MAX_PARTIAL_BYTES:,} bytes on this node")
 
     def send(self, command: Command) -> None:
-        self.send_frames(command.encode())
-
-    def send_frames(self, frames: bytes) -> None:
-        if not self._output:
-            self._loop.call_soon(self._flush)
-        self._output.append(frames)
-        self._output_bytes += len(frames)
+        """All that one turn of the loop sends goes out in one write."""
+        frame = command.encode()
+        self._output.append(frame)
+        self._output_bytes += len(frame)
         if self._output_bytes >= MAX_OUTPUT_BYTES:
-            self._flush()
+            self.flush()
+        elif not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self.flush)
 
-    def ask(self, request: Command, due: float, on_answer: OnAnswer) -> bool:
-        return self._writable and not self.closed and self._questions.ask(request, due, on_answer)
+    def refuse(self, frame: Command, refusal: Refusal, writes: bool) -> None:
+        self.router.counters.refusals[refusal.error] += 1
+        if not frame.flag & ONE_WAY:
+            for_node = self.origin is Origin.PEER and self.born_host == NOWHERE
+            self.send(refusal_frame(refusal, frame, writes=writes, for_node=for_node))
 
-    def set_writable(self, writable: bool) -> None:
-        self._writable = writable
-        self.courier.set_reading(writable)
-        if writable:
-            self._loop.call_soon(self.release)
+    def flush(self) -> None:
+        self._flush_is_due = False
+        if output := self._output:
+            self._output, self._output_bytes = [], 0
+            if not self.closed:
+                with suppress(RuntimeError):  # uvloop's word for a loss that we have yet to hear of.
+                    self._pipe.write(b"".join(output))
 
-    def spawn(self, call: Call, work: Coroutine[Any, Any, None]) -> None:
-        if self.closed:
-            work.close()
-            return
-        self._slow.append((call, work))
-        self._start_slow_work()
+    def tell(self, push: Push[None]) -> None:
+        self.send(replace(PUSHES[type(push)].write(push), flag=ONE_WAY))
 
-    def retry(self, call: Call) -> None:
-        self._hold(call, NotYet("no_master", "the master went away before it answered", "Retry"))
+    def ask(self, push: Push[A], due: float) -> Awaitable[A | None]:
+        codec = PUSHES[type(push)]
+        result: asyncio.Future[A | None] = self._loop.create_future()
 
-    def release(self) -> None:
-        """Something changed: try the held calls again, in order, and then whatever waits behind them."""
-        if self._writable:
-            held, self.held, self._held_bytes = self.held, deque(), 0
-            for call, refusal in held:
-                if self._writable:
-                    self._dispatch(call)
-                else:
-                    self._hold(call, refusal)
-        self._start_slow_work()
-        self._pump()
-        if self._lingering and not self.held:
-            self.abort()
+        def on_answer(answer: Command | None) -> None:
+            if not result.done():
+                result.set_result(codec.result(answer) if answer else None)
+
+        self.ask_frame(codec.write(push), due, on_answer)
+        return result
+
+    def ask_frame(self, request: Command, due: float, on_answer: OnAnswer) -> None:
+        if self.closed or not self.writable or not self.requests.ask(request, due, on_answer):
+            on_answer(None)
 
     def linger(self) -> bool:
         """The client has closed. Say whether we stay, to pass on the one-way requests that we still hold."""
-        self.held = deque(entry for entry in self.held if entry[0].request.flag & ONE_WAY)
+        self.held = deque(entry for entry in self.held if _has_one_way(entry[0]))
         self._lingering = bool(self.held)
         return self._lingering
-
-    def wake_at(self, due: float) -> None:
-        if due < self._timer_due and not self.closed:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_due = due
-            self._timer = self._loop.call_later(
-                max(0, due - self._loop.time()) + TIMER_GRAIN_S, self._on_timer
-            )
-
-    def finish(self) -> None:
-        """Answer what can be answered, and close once that has gone out."""
-        self.courier.close()
-        self._give_up(float("inf"))
-        self._flush()
-        self._pipe.close()
-        self.on_lost()
 
     def abort(self, reason: str | None = None) -> None:
         if reason:
             log.warning("Closed the connection from %s: %s.", Address.unpack(self.born_host), reason)
-        self._pipe.abort()
-        self.on_lost()
+        super().abort()
 
     def on_lost(self) -> None:
-        if self.closed:
-            return
-        self.closed = True
-        self._questions.close()
-        self.courier.close()
-        if self._timer:
-            self._timer.cancel()
-        if self._slow_task:
-            self._slow_task.cancel()
-        while self._slow:
-            self._slow.pop()[1].close()
+        super().on_lost()
+        self.requests.close()
         self._inbox.clear()
-        self.held.clear()
+        self._remoting.partial_bytes -= self._partial_bytes
+        self._partial_bytes = 0
 
-    def _pump(self) -> None:
-        inbox, deadline = self._inbox, self._loop.time() + ANSWER_WITHIN_S
-        while inbox and self._writable and not ((self.held or self._slow) and self._is_full()):
-            request = inbox.popleft()
-            if request.flag & RESPONSE:
-                self._questions.take_answer(request)
+    def _hang_up(self, *, flush: bool) -> None:
+        if flush:
+            self.flush()
+        (self._pipe.close if flush else self._pipe.abort)()
+
+    def _on_room(self) -> None:
+        self._pump(self._loop.time())
+        if self._lingering and not self.held:
+            self.abort()
+
+    def _pump(self, now: float) -> None:
+        inbox, deadline = self._inbox, now + ANSWER_WITHIN_S
+        while inbox and self.writable and not ((self.held or self._slow) and self.is_full):
+            if inbox[0].flag & RESPONSE:
+                self.requests.take_answer(inbox.popleft())
+            elif inbox[0].code in SEND_CODES:
+                self._take_sends(deadline)
             else:
-                self._admit(Call(self, request, deadline))
+                self._take_request(inbox.popleft(), deadline)
         if self._reading == bool(inbox) and not self.closed:
             self._reading = not inbox
             (self._pipe.resume_reading if self._reading else self._pipe.pause_reading)()
 
-    def _is_full(self) -> bool:
-        return len(self.held) >= MAX_HELD_CALLS or self._held_bytes >= MAX_HELD_BYTES or self.congested
+    def _take_sends(self, deadline: float) -> None:
+        """All that follow one another, and are for one replica group, make one call."""
+        inbox, guard, group = self._inbox, self._guard, _replica_group(self._inbox[0])
+        frames: list[Command] = []
+        sends: list[Send] = []
+        while inbox and len(sends) < MAX_RUN_SENDS:
+            frame = inbox[0]
+            if frame.code not in SEND_CODES or frame.flag & RESPONSE or _replica_group(frame) != group:
+                break
+            inbox.popleft()
+            try:
+                sends.append(guard.admit(frame, read_send, None, self) if guard else read_send(frame))
+            except Exception as error:
+                self.refuse(frame, as_refusal(error), True)
+            else:
+                frames.append(frame)
+        if sends:
+            self.submit(FrameCall(self, SendMessages(sends), deadline, frames, None))
 
-    def _dispatch_if_allowed(self, check: Callable[[Call], None], call: Call) -> None:
+    def _take_request(self, frame: Command, deadline: float) -> None:
+        codec, guard = CODECS.get(frame.code), self._guard
+        if frame.code in (OPERATE, OPERATE_ONCE) and self.origin is Origin.PEER:
+            codec = OPERATIONS.get(frame.fields.get(OPERATION, ""))
+        read, rights = (codec.read, codec.rights) if codec else (_not_served, None)
         try:
-            check(call)
+            request = guard.admit(frame, read, rights, self) if guard else read(frame)
         except Exception as error:
-            call.refuse(as_refusal(error))
+            self.refuse(frame, as_refusal(error), codec is not None and codec.kind.writes is True)
         else:
-            self._dispatch(call)
-
-    def _dispatch(self, call: Call) -> None:
-        if self.held and call.request.code in WRITES:
-            first = _BEFORE_A_COMMIT if call.request.code == RequestCode.UPDATE_CONSUMER_OFFSET else WRITES
-            ahead = next((entry for entry in reversed(self.held) if entry[0].request.code in first), None)
-            if ahead:
-                self._hold(call, ahead[1])
-                return
-        try:
-            self.courier.deliver(call)
-        except NotYet as refusal:
-            self._hold(call, refusal.with_traceback(None))
-        except Exception as error:
-            call.refuse(as_refusal(error))
-
-    def _hold(self, call: Call, refusal: Refusal) -> None:
-        if not self.closed:
-            self.held.append((call, refusal))
-            self._held_bytes += call.size_bytes
-            self.wake_at(call.deadline)
-
-    def _on_timer(self) -> None:
-        self._timer, self._timer_due = None, float("inf")
-        now = self._loop.time()
-        self.courier.expire(now)
-        self._give_up(now)
-        self.release()
-
-    def _give_up(self, now: float) -> None:
-        held, self.held, self._held_bytes = self.held, deque(), 0
-        for call, refusal in held:
-            if call.deadline > now:
-                self._hold(call, refusal)
-                continue
-            try:
-                self.courier.last_resort(call, refusal)
-            except Exception as error:
-                call.refuse(as_refusal(error))
-
-    def _start_slow_work(self) -> None:
-        if self._slow and self._writable and self._slow_task is None:
-            self._slow_task = self._start_task(self._do_slow_work())
-
-    async def _do_slow_work(self) -> None:
-        """One at a time, so that a client cannot have many large answers built at once."""
-        while self._slow and self._writable:
-            call, work = self._slow.popleft()
-            try:
-                await work
-            except Exception as error:
-                call.refuse(as_refusal(error))
-            self._pump()
-        self._slow_task = None
-
-    def _flush(self) -> None:
-        output, self._output, self._output_bytes = self._output, [], 0
-        if output and not self.closed:
-            with suppress(RuntimeError):  # uvloop's word for a connection whose loss we have yet to hear of.
-                self._pipe.write(b"".join(output))
+            self.submit(FrameCall(self, request, deadline, [frame], codec))
 
 
-def as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, KeroloxError):
-        return unknown_outcome("store_error", str(error))
-    log.error("A request failed unexpectedly.", exc_info=error)
-    return unknown_outcome("internal_error", "the node met a fault of its own, which is in its log")
+def _replica_group(frame: Command) -> str | None:
+    return frame.fields.get("bname") or frame.fields.get("n")  # The second is a compact send's.
+
+
+def _has_one_way(call: Call) -> bool:
+    return isinstance(call, FrameCall) and any(frame.flag & ONE_WAY for frame in call.frames)
+
+
+def _not_served(frame: Command) -> Request[Any]:
+    raise not_served(f"request code {frame.code}")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import time
 
+from kerolox.node.broker.known_groups import GROUPS
 from kerolox.node.broker.topic_marks import TOPICS
 from kerolox.node.config.values import MAX_SEGMENT_BYTES, MIN_SEGMENT_BYTES
-from kerolox.node.operations.known_groups import GROUPS
 from kerolox.node.transfer.mend import mend, seal
 from kerolox.node.transfer.new_log import NewLog
 from kerolox.node.transfer.pending import Pending

@@ -6,12 +6,12 @@ from typing import Any
 
 from kerolox.node.broker.errors import Refusal
 from kerolox.node.broker.group_settings import DEFAULTS, GROUP_SETTINGS, checked_settings, settings_of
+from kerolox.node.broker.known_groups import GROUPS, GroupProfile
 from kerolox.node.broker.offsets import offset_key
 from kerolox.node.broker.topic_marks import TOPICS
 from kerolox.node.broker.topics import MAX_QUEUES, Catalog, Topic, offsets_table, plain_topic
-from kerolox.node.operations.known_groups import GROUPS, Habit
 from kerolox.node.transfer.rocketmq_files import CONFIG_FOLDER, ConfigTable, write_config
-from kerolox.protocol.codes import PERM_INHERIT
+from kerolox.protocol.flags import PERM_INHERIT
 from kerolox.protocol.limits import REPLY_SUFFIX, group_name_fault, topic_name_fault
 from kerolox.store import Put, State, StoreError
 from kerolox.store.views.scan import QueueKey
@@ -67,7 +67,7 @@ class Tables:
             if fault := group_name_fault(name):
                 self._notes.append(f"The group {name!r} was left out: {fault}.")
             elif not _is_system_group(name):
-                state.apply(Put(GROUPS, name, Habit(broadcasting=False, subscriptions={})))
+                state.apply(Put(GROUPS, name, GroupProfile(broadcasting=False, subscriptions={})))
                 if settings != DEFAULTS:
                     state.apply(Put(GROUP_SETTINGS, name, settings))
         for (name, group, queue_id), offset in self.offsets.items():

@@ -17,7 +17,7 @@ from struct import Struct
 from typing import NamedTuple
 
 from kerolox.node.transfer.records import NO_HOST
-from kerolox.protocol.codes import BORN_HOST_V6, STORE_HOST_V6
+from kerolox.protocol.flags import BORN_HOST_V6, STORE_HOST_V6
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.record_layout import MAGIC_V1
 from kerolox.store import STATE_TOPIC, Chunk, StoreError

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
-from kerolox.protocol.codes import TRANSACTION_MASK
+from kerolox.protocol.flags import TRANSACTION_MASK
 from kerolox.protocol.properties import UNIQUE_KEY
 from kerolox.protocol.record import Record
 

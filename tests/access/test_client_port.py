@@ -11,18 +11,20 @@ from kerolox.client.security import Security
 from kerolox.node.config.model import UserConfig
 from kerolox.node.config.rights import READER, Rights
 from kerolox.node.config.secrets import Secret
-from kerolox.node.remoting.auth import RULES
+from kerolox.node.remoting.requests import CODECS
+from kerolox.node.remoting.sends import SEND_CODES
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import PULL_COMMITS, RequestCode, ResponseCode
 from kerolox.protocol.frames import ONE_WAY
 from kerolox.protocol.signature import sign
 from tests.access.support import SECRETS, keys, shows_a_secret
+from tests.node.broker.test_scheduled_sends import end, error, half
 from tests.node.in_process import running
-from tests.node.test_waiting import end, error, half
 from tests.node.wire import Wire, bodies, command, eventually, log_offset, pull_command, send_command
 
 # Beyond ours: RocketMQ's codes end below 4000, and the nodes' own begin at 9000.
 EVERY_CODE = [*range(-1, 4000), *range(8990, 9020)]
+SERVED = {*CODECS, *SEND_CODES}
 ANY_BODY = orjson.dumps(
     {"clientID": "x", "consumerDataSet": [{"groupName": "hr"}], "groupName": "hr"}
     | {"clientId": "x", "consumerGroup": "hr", "subscriptionData": {"topic": "payroll"}}
@@ -36,6 +38,8 @@ def on_payroll(code, offset=0):
     fields |= {"clientID": "x", "key": "k", "maxNum": 1, "beginTimestamp": 0, "endTimestamp": 2**62}
     fields |= {"readQueueNums": 4, "writeQueueNums": 4, "perm": 6, "timestamp": 0, "offset": offset}
     fields |= {"group": "hr", "groupName": "hr", "clientId": "absent", "producerGroup": "p"}
+    fields |= {"delayLevel": 0, "tranStateTableOffset": 0, "commitOrRollback": 0, "recallHandle": "h"}
+    fields |= {"namespace": "ORDER_TOPIC_CONFIG"}
     return command(code, ANY_BODY, **fields, operation="switchover", to="a")
 
 
@@ -100,7 +104,7 @@ async def test_too_few_rights_open_no_request_code_and_leave_no_mark(wire, node,
         == (0, None)
     )
     assert answers == {
-        code: (16, "access_denied") if code in RULES else (3, "not_served") for code in answers
+        code: (16, "access_denied") if code in SERVED else (3, "not_served") for code in answers
     }
     assert await payroll_size(root) == size
     assert await root.members("hr") == []
@@ -118,7 +122,7 @@ async def test_enough_rights_open_exactly_the_codes_that_an_open_port_serves(tmp
     users = {"root": UserConfig(Secret("", text="s"), admin=("*",), groups=("*",))}
     open_codes = await served(tmp_path / "open", Security())
     assert await served(tmp_path / "guarded", Security("root", b"s"), users=users) == open_codes
-    assert open_codes == {*RULES, RequestCode.GET_ROUTEINFO_BY_TOPIC}
+    assert open_codes == SERVED
 
 
 async def test_a_send_is_judged_by_the_spelling_of_the_topic_that_its_code_uses(wire):

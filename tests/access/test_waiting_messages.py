@@ -5,7 +5,7 @@ from kerolox.client.security import Security
 from kerolox.protocol.address import Address
 from kerolox.protocol.record import decode_records
 from tests.access.support import SECRETS
-from tests.node.test_waiting import end, error, half, produce_for, recall, records, send_back
+from tests.node.broker.test_scheduled_sends import end, error, half, produce_for, recall, records, send_back
 from tests.node.wire import Wire, eventually
 
 DENIED = (16, "access_denied")

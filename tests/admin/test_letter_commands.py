@@ -5,9 +5,9 @@ import time
 
 from benchmarks.broker import call, succeeded
 from kerolox.protocol.address import Address
+from tests.admin.console.driver import member
 from tests.admin.failures import consumption, send_back, trace
 from tests.admin.shell import error_line
-from tests.console.driver import member
 
 
 def test_a_dead_letter_is_listed_inspected_and_re_sent(aimed, node):

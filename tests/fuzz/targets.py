@@ -6,7 +6,7 @@ from contextlib import suppress
 from zlib_ng.zlib_ng import crc32
 
 from kerolox.node.broker.errors import Refusal
-from kerolox.node.remoting.heartbeats import parse_heartbeat
+from kerolox.node.remoting.consumers import read_heartbeat
 from kerolox.protocol.batch import decode_batch, encode_batch
 from kerolox.protocol.buffers import Bytes
 from kerolox.protocol.errors import ProtocolError
@@ -109,7 +109,7 @@ def check_frame(data):
         assert FrameReader().feed(command.encode()) == [command]  # As a slave forwards it.
         assert FrameReader().feed(command.reply(0).encode())[0].opaque == command.opaque
         with suppress(Refusal):
-            parse_heartbeat(command.body)
+            read_heartbeat(command)
 
 
 def check_sql(data):

@@ -156,6 +156,6 @@ async def test_a_cluster_that_lost_every_vote_is_recovered_from_its_logs(tmp_pat
 async def test_a_status_before_the_controller_runs_offers_no_forced_step(tmp_path, monkeypatch):
     async with running(tmp_path) as cluster:
         await cluster.kill("a")
-        monkeypatch.setattr("kerolox.node.cluster.member.Member.run", lambda self: asyncio.Event().wait())
+        monkeypatch.setattr("kerolox.node.member.Member.run", lambda self: asyncio.Event().wait())
         await cluster.start("a")
         assert view(cluster, "a")["controller"]["forced_steps"] == []

@@ -12,8 +12,7 @@ from random import Random
 from types import CodeType
 from typing import Any, NamedTuple
 
-from kerolox.node.broker import due_times as waits
-from kerolox.node.broker import filters
+from kerolox.node.broker import due_times, filters
 from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.locks import Locks
 from kerolox.node.broker.recalls import Recalls
@@ -125,33 +124,35 @@ MUTANTS = {
     "call-an-unknown-outcome-not-stored": [
         Patch(
             Appender.close,
-            'unknown_outcome("master_changed", cause)',
+            'OutcomeUnknown("master_changed", cause)',
             'NotYet("master_changed", cause, "Retry")',
         ),
     ],
     "answer-early-for-ever": [Patch(Master.answerable, "> MAX_EARLY_AGE_S", "> 1e9")],
-    "never-give-up-on-a-send": [
-        Patch(Appender.expire, "self.sends.entries or self._changes.entries", "False")
-    ],
+    "never-give-up-on-a-send": [Patch(Appender.expire, "self._sends or self._changes", "False")],
 }
 
 WAIT_MUTANTS = {
-    "fire-a-timer-early": [Patch(waits._after, "now_ms + 1 + wait_ms", "now_ms + wait_ms * 9 // 10")],
+    "fire-a-timer-early": [Patch(due_times._after, "now_ms + 1 + wait_ms", "now_ms + wait_ms * 9 // 10")],
     "end-a-wait-twice": [
         Patch(Parking.open_row, " or self._busy_tickets.ends.get(ticket, 0) > dispatched", ""),
     ],
-    "deliver-a-rollback": [Patch(Transactions._decide, "if verdict == TRANSACTION_ROLLBACK:", "if False:")],
+    "deliver-a-rollback": [Patch(Transactions._decide, "elif request.commit:", "elif True:")],
     "answer-a-recall-before-it-is-confirmed": [
-        Patch(Recalls._recall, "self._appender.when_confirmed(call, answer)", "call.answer(answer)"),
+        Patch(
+            Recalls.recall,
+            "parked, Outcome.RECALLED)",
+            "parked, Outcome.RECALLED); call.answer(handle.unique_key)",
+        ),
     ],
     "trim-past-a-pending-message": [Patch(retention.retain, " and dispatcher.parked:", " and False:")],
     "checkpoint-no-changes-of-waits": [Patch(ParkedView.checkpoint, "[changes] if changes else []", "[]")],
     "deliver-to-a-deleted-topic": [Patch(ParkedView.apply, "self.table.count_for(operation.topic)", "False")],
 }
 FEATURE_MUTANTS = {
-    "forget-locks-at-a-failover": [Patch(Locks._leases, "in table.items():", "in ():")],
+    "forget-locks-at-a-failover": [Patch(Locks._locks, "in table.items():", "in ():")],
     "grant-a-lock-before-it-is-confirmed": [
-        Patch(Locks.lock, "for key in keys], call, answer)", "for key in keys]); call.answer(body=answer)"),
+        Patch(Locks._lock, "return list(granted.values())", "call.answer(list(granted.values()))"),
     ],
     "checkpoint-no-light-queues": [
         Patch(Queues.checkpoint, "for queue in self]", "for queue in self if '%LMQ%' not in queue.key[0]]")

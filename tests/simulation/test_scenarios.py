@@ -145,7 +145,7 @@ def test_a_switchover_whose_node_stops_meanwhile_ends_without_an_exception(seed)
         process = other.process
         other.stalls.append("store-queues")  # So its store takes a while to close.
         other.stop()
-        await until(lambda: process.node.member and not process.node.member.board.running)
+        await until(lambda: process.node.member and not process.node.member.router.running)
         await asyncio.sleep(0.1)
         assert not asking.done(), asking.exception()
         other.end_stall("store-queues")

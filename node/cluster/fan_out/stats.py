@@ -1,41 +1,44 @@
 """Warnings and stats over all replica groups."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from kerolox.node.cluster.fan_out.joining import by_name, noting
 from kerolox.node.cluster.replica_groups import ReplicaGroups
-from kerolox.node.operations import requests as questions
-from kerolox.node.operations.results import Hazard, HazardPage, Sample, Samples
+from kerolox.node.operations import requests
+from kerolox.node.operations.results import ClusterWarning, Sample, Samples, WarningPage
 
 SAMPLE_LASTS_MS = 2500  # Masters take theirs about once a second, each at its own moment.
 
 _OF_MEMBERS = ("different_subscriptions", "duplicate_client_id")  # Every replica group sees the same.
 
 
-async def hazards(groups: ReplicaGroups, question: questions.ListHazards) -> HazardPage:
-    replies = await groups.ask_all(question)
-    cursors = [page.next for page in replies.require_any()]
-    rows = ((group, hazard) for group, page in replies.answers.items() for hazard in page.warnings)
-    by_consumer_group, cursor = by_name(rows, lambda row: row[1].group or "", cursors, question.limit)
-    found: list[Hazard] = []
-    for same in by_consumer_group:
-        first_to_tell: dict[tuple[str, str | None], str] = {}
-        for group, hazard in same:
-            if hazard.code not in _OF_MEMBERS:
-                found.append(replace(hazard, cause=f"in {group}, {hazard.cause}"))
-            elif first_to_tell.setdefault((hazard.code, hazard.topic), group) == group:
-                found.append(hazard)
-    return noting(replies, HazardPage(found, cursor))
+async def warnings(groups: ReplicaGroups, request: requests.ListWarnings) -> WarningPage:
+    return await by_name(
+        groups,
+        request,
+        lambda name, page: ((row.group or "", (name, row)) for row in page.warnings),
+        _distinct,
+    )
 
 
-async def samples(groups: ReplicaGroups, question: questions.ListSamples) -> Samples:
+def _distinct(of_one_group: list[tuple[str, ClusterWarning]]) -> Iterator[ClusterWarning]:
+    first_to_tell: dict[tuple[str, str | None], str] = {}
+    for replica_group, warning in of_one_group:
+        if warning.code not in _OF_MEMBERS:
+            yield replace(warning, cause=f"in {replica_group}, {warning.cause}")
+        elif first_to_tell.setdefault((warning.code, warning.topic), replica_group) == replica_group:
+            yield warning
+
+
+async def samples(groups: ReplicaGroups, request: requests.ListSamples) -> Samples:
     """At the times of the master that has been one longest. Latencies are the slowest group's."""
-    replies = await groups.ask_all(replace(question, since_ms=max(0, question.since_ms - SAMPLE_LASTS_MS)))
+    replies = await groups.ask_all(replace(request, since_ms=max(0, request.since_ms - SAMPLE_LASTS_MS)))
     series = [each.samples for each in replies.require_any() if each.samples]
     longest = next((each for each in series if len(each) + 1 >= max(map(len, series))), [])
-    times = [sample.time_ms for sample in longest if sample.time_ms > question.since_ms]
+    times = [sample.time_ms for sample in longest if sample.time_ms > request.since_ms]
     return noting(replies, Samples([_sum_at(time_ms, series) for time_ms in times]))
 
 

@@ -7,30 +7,29 @@ from msgspec.structs import asdict, replace
 
 from kerolox.node.cluster.fan_out.joining import by_name, everywhere, noting, union
 from kerolox.node.cluster.replica_groups import ReplicaGroups
-from kerolox.node.operations import requests as questions
+from kerolox.node.operations import requests
 from kerolox.node.operations.results import TopicChange, TopicDeletion, TopicDetail, TopicPage, TopicSummary
 
 
-async def page(groups: ReplicaGroups, question: questions.ListTopics) -> TopicPage:
-    replies = await groups.ask_all(question)
-    pages = replies.require_any()
-    rows = (row for each in pages for row in each.topics)
-    topics, cursor = by_name(rows, lambda row: row.name, (each.next for each in pages), question.limit)
-    return noting(replies, TopicPage([_joined(parts) for parts in topics], cursor))
+async def page(groups: ReplicaGroups, request: requests.ListTopics) -> TopicPage:
+    def rows_of(replica_group: str, page: TopicPage) -> list[tuple[str, TopicSummary]]:
+        return [(row.name, row) for row in page.topics]
+
+    return await by_name(groups, request, rows_of, lambda same: [_joined(same)])
 
 
-async def show(groups: ReplicaGroups, question: questions.ShowTopic) -> TopicDetail:
-    replies = await groups.ask_all(question)
+async def show(groups: ReplicaGroups, request: requests.ShowTopic) -> TopicDetail:
+    replies = await groups.ask_all(request)
     parts = replies.require_any()
     return noting(replies, TopicDetail(**asdict(_joined(parts)), groups=union(part.groups for part in parts)))
 
 
-async def create(groups: ReplicaGroups, order: questions.CreateTopic) -> TopicSummary:
+async def create(groups: ReplicaGroups, request: requests.CreateTopic) -> TopicSummary:
     """A group that is out takes the topic over from the others when it is back."""
-    replies = await groups.ask_all(replace(order, dry_run=True))
+    replies = await groups.ask_all(replace(request, dry_run=True))
     parts = replies.require_any()
-    if not order.dry_run:
-        skipped, replies = replies.unreachable, await groups.ask_all(order, replies.answers)
+    if not request.dry_run:
+        skipped, replies = replies.unreachable, await groups.ask_all(request, replies.answers)
         quicker = [group for group, refusal in replies.refused.items() if refusal.error == "topic_exists"]
         for group in quicker if replies.answers else ():  # It has adopted the topic already.
             del replies.refused[group]
@@ -40,17 +39,17 @@ async def create(groups: ReplicaGroups, order: questions.CreateTopic) -> TopicSu
     return noting(replies, _joined(parts))
 
 
-async def change(groups: ReplicaGroups, order: questions.ChangeTopic) -> TopicChange:
+async def change(groups: ReplicaGroups, request: requests.ChangeTopic) -> TopicChange:
     """Every group gets all the settings, so that they agree whichever of them a late group copies."""
-    shown = await groups.ask_all(questions.ShowTopic(topic=order.topic))
+    shown = await groups.ask_all(requests.ShowTopic(topic=request.topic))
     before = _joined(shown.require_any())
     whole = replace(
-        order,
+        request,
         queues=UNSET,
-        read_queues=order.read_queues or order.queues or before.read_queues,
-        write_queues=order.write_queues or order.queues or before.write_queues,
-        readable=before.readable if order.readable is UNSET else order.readable,
-        writable=before.writable if order.writable is UNSET else order.writable,
+        read_queues=request.read_queues or request.queues or before.read_queues,
+        write_queues=request.write_queues or request.queues or before.write_queues,
+        readable=before.readable if request.readable is UNSET else request.readable,
+        writable=before.writable if request.writable is UNSET else request.writable,
     )
     replies = await groups.ask_all(whole, shown.answers)
     parts = replies.require_any()
@@ -59,10 +58,10 @@ async def change(groups: ReplicaGroups, order: questions.ChangeTopic) -> TopicCh
     return noting(replies, TopicChange(before, after, hidden))
 
 
-async def delete(groups: ReplicaGroups, order: questions.DeleteTopic) -> TopicDeletion:
-    parts = await everywhere(groups, order)
+async def delete(groups: ReplicaGroups, request: requests.DeleteTopic) -> TopicDeletion:
+    parts = await everywhere(groups, request)
     messages = sum(part.messages for part in parts)
-    return TopicDeletion(order.topic, messages, union(part.groups for part in parts))
+    return TopicDeletion(request.topic, messages, union(part.groups for part in parts))
 
 
 def _joined(parts: Sequence[TopicSummary]) -> TopicSummary:

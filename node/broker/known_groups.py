@@ -1,0 +1,183 @@
+"""Which consumer groups exist, and what each reads, whether or not it has members now.
+
+A group exists if it has members, offsets, settings or a subscription in the log. That subscription changes
+only when no member holds it any more, so members that disagree cannot make it flap.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NotRequired, Protocol, TypedDict
+
+from kerolox.node.broker.appender import Appender
+from kerolox.node.broker.errors import NoSuchGroup, Refusal, quoted
+from kerolox.node.broker.filters import compiled
+from kerolox.node.broker.group_settings import GROUP_SETTINGS
+from kerolox.node.broker.pace import Pace
+from kerolox.node.broker.subscriptions import Subscription
+from kerolox.node.broker.topics import Catalog, offsets_table, topics_with_offsets
+from kerolox.protocol.limits import RETRY_PREFIX
+from kerolox.protocol.properties import TAGS
+from kerolox.protocol.sql import SQL92
+from kerolox.store import Put, RecordTooLarge
+
+GROUPS = "groups"
+MAX_REMEMBERED_GROUPS = 100_000  # Further groups, and larger subscriptions, are known only while online.
+MAX_REMEMBERED_LENGTH = 64 * 1024
+
+
+class Subscriber(Protocol):
+    subscriptions: dict[str, Subscription]
+    broadcasting: bool
+
+
+class GroupProfile(TypedDict):
+    broadcasting: bool
+    subscriptions: dict[str, str]  # Topic to expression.
+    sql_topics: NotRequired[list[str]]  # Those whose expression is SQL92, and not tags.
+
+
+def profile_of(members: Sequence[Subscriber], remembered: GroupProfile | None) -> GroupProfile:
+    held: dict[str, dict[str, str]] = {}  # Topic to expression to kind.
+    for member in members:
+        for topic, subscription in member.subscriptions.items():
+            if not topic.startswith(RETRY_PREFIX):
+                held.setdefault(topic, {})[subscription.normal_form()] = subscription.kind
+    old = remembered["subscriptions"] if remembered else {}
+    chosen = {topic: old[topic] if old.get(topic) in each else min(each) for topic, each in held.items()}
+    # A member may report before it has subscribed to anything.
+    profile = GroupProfile(
+        broadcasting=all(each.broadcasting for each in members), subscriptions=chosen or old
+    )
+    sql_topics = [topic for topic, expression in chosen.items() if held[topic][expression] == SQL92]
+    if sql_topics := sql_topics if chosen or not remembered else remembered.get("sql_topics", []):
+        profile["sql_topics"] = sorted(sql_topics)
+    return profile
+
+
+def takes(profile: GroupProfile, topic: str, properties: Mapping[str, str]) -> bool:
+    """Whether a group's filter lets a message through. With one that cannot be served, it skips nothing."""
+    kind = SQL92 if topic in profile.get("sql_topics", ()) else "TAG"
+    try:
+        tags, sql = compiled(Subscription(profile["subscriptions"].get(topic, "*"), kind))
+    except Refusal:
+        return True
+    return sql.matches(properties) if sql else tags is None or properties.get(TAGS) in tags
+
+
+class KnownGroups:
+    def __init__(self, appender: Appender, catalog: Catalog) -> None:
+        self._appender = appender
+        self._catalog = catalog
+        self._online: dict[str, Sequence[Subscriber]] = {}
+        self._unsaved: dict[str, Sequence[Subscriber]] = {}  # The last members of each group that changed.
+        self._with_offsets: dict[str, dict[str, None]] = {}  # Group to topics.
+        self._loading = asyncio.Lock()
+        self._unloaded: list[str] | None = None  # Topics whose inherited offsets are yet to be looked at.
+
+    async def load(self, pace: Pace) -> None:
+        """Needed once in a mastership. If it is cut short, the next call goes on."""
+        state = self._appender.state()
+        async with self._loading:
+            if self._unloaded is None:
+                self._unloaded = topics_with_offsets(state)
+            while self._unloaded:
+                topic = self._unloaded[-1]
+                async for keys in pace.slices(list(state.table(offsets_table(topic)))):
+                    for key in filter(state.table(offsets_table(topic)).__contains__, keys):
+                        self.note_offset(key.partition("/")[0], topic)
+                self._unloaded.pop()
+                await pace.step()
+
+    def names(self) -> list[str]:
+        table = self._appender.state().table
+        known = (table(GROUPS), self._unsaved, self._with_offsets, self._online, table(GROUP_SETTINGS))
+        return list({name: None for names in known for name in names})
+
+    def knows(self, group: str) -> bool:
+        has_settings = group in self._appender.state().table(GROUP_SETTINGS)
+        return has_settings or group in self._with_offsets or self.profile(group) is not None
+
+    def require(self, group: str) -> GroupProfile:
+        profile = self.profile(group)
+        if profile is None and not self.knows(group):
+            remedy = "Check its name against the list of groups; a group appears when its first member starts"
+            raise NoSuchGroup("no_such_group", f"there is no group {quoted(group)}", remedy)
+        return profile or GroupProfile(broadcasting=False, subscriptions={})
+
+    def profile(self, group: str) -> GroupProfile | None:
+        """None for a group that has only ever committed offsets."""
+        remembered: GroupProfile | None = self._appender.state().table(GROUPS).get(group)
+        members = self._online.get(group) or self._unsaved.get(group)
+        return profile_of(members, remembered) if members else remembered
+
+    def broadcasts(self, group: str) -> bool:
+        profile = self.profile(group)
+        return profile is not None and profile["broadcasting"]
+
+    def topics(self, group: str) -> list[str]:
+        """Those that exist. A retry topic does so from its first message."""
+        state, profile = self._appender.state(), self.profile(group)
+        names = {*self._with_offsets.get(group, ()), *(profile["subscriptions"] if profile else ())}
+        return sorted(name for name in names if self._catalog.stored(state, name))
+
+    def topics_with_offsets(self, group: str) -> list[str]:
+        return list(self._with_offsets.get(group, ()))
+
+    def reads(self, group: str, topic: str) -> bool:
+        if topic in self._with_offsets.get(group, ()):
+            return True
+        profile = self.profile(group)
+        return profile is not None and topic in profile["subscriptions"]
+
+    async def readers(self, topic: str, pace: Pace) -> list[str]:
+        await self.load(pace)
+        readers: list[str] = []
+        for group in sorted(self.names()):
+            if self.reads(group, topic):
+                readers.append(group)
+            await pace.step(4)
+        return readers
+
+    def has_used_sql(self, group: str, topic: str) -> bool:
+        remembered = self._appender.known_state().table(GROUPS).get(group)
+        return remembered is not None and topic in remembered.get("sql_topics", ())
+
+    def note_members(self, group: str, members: Sequence[Subscriber]) -> None:
+        if not members:
+            self._online.pop(group, None)
+            return
+        self._online[group] = members
+        if group in self._unsaved or len(self._unsaved) < MAX_REMEMBERED_GROUPS:
+            self._unsaved[group] = members
+
+    def note_offset(self, group: str, topic: str) -> None:
+        self._with_offsets.setdefault(group, {})[topic] = None
+
+    def forget(self, group: str) -> None:
+        self._unsaved.pop(group, None)
+        self._with_offsets.pop(group, None)
+
+    def forget_topic(self, topic: str) -> None:
+        for group in [group for group, topics in self._with_offsets.items() if topic in topics]:
+            del self._with_offsets[group][topic]
+            if not self._with_offsets[group]:
+                del self._with_offsets[group]
+
+    def save(self) -> None:
+        with suppress(Refusal):  # The rest wait for the next time.
+            for group, members in list(self._unsaved.items()):
+                with suppress(RecordTooLarge):
+                    self._save(group, members)
+                del self._unsaved[group]
+
+    def _save(self, group: str, members: Sequence[Subscriber]) -> None:
+        table = self._appender.state().table(GROUPS)
+        profile = profile_of(members, table.get(group))
+        length = sum(len(topic) + len(expression) for topic, expression in profile["subscriptions"].items())
+        # Broadcasting groups leave nothing behind here, and many take a new name at every start.
+        # But the next master must know not to serve unfiltered a group that has a SQL92 filter.
+        is_passing = profile["broadcasting"] and "sql_topics" not in profile
+        is_wanted = group in table or not (is_passing or len(table) >= MAX_REMEMBERED_GROUPS)
+        if is_wanted and profile != table.get(group) and length <= MAX_REMEMBERED_LENGTH:
+            self._appender.change([Put(GROUPS, group, profile)])

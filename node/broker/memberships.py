@@ -1,0 +1,73 @@
+"""Which client is in which group, over which connection. Producers and consumers each have such a register.
+
+It lives in the master's memory alone. Clients repeat it every 30 s, and nodes replay it at a failover.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from kerolox.node.broker.call import Caller
+from kerolox.node.broker.errors import Conflict
+
+
+@dataclass(slots=True, eq=False)
+class Membership:
+    group: str
+    caller: Caller  # One client may reach us over several, and is a member until the last one ends.
+    client_id: str
+    expires_at: float
+    language: str
+    version: int
+
+
+M = TypeVar("M", bound=Membership)
+
+
+class Memberships(Generic[M]):
+    def __init__(self) -> None:
+        self.by_group: dict[str, dict[Caller, dict[str, M]]] = {}
+        # In both, the one that was heard from last comes last.
+        self.by_caller: dict[Caller, dict[M, None]] = {}
+        self.by_client: dict[str, dict[M, None]] = {}
+        self._count = 0
+
+    def through(self, caller: Caller, group: str) -> dict[str, M]:
+        """By client id."""
+        return self.by_group.get(group, {}).get(caller, {})
+
+    def members_of(self, group: str) -> list[M]:
+        return [each for members in self.by_group.get(group, {}).values() for each in members.values()]
+
+    def of_client(self, client_id: str, group: str) -> list[M]:
+        return [each for each in self.by_client.get(client_id, ()) if each.group == group]
+
+    def expired(self, now: float) -> list[M]:
+        return [each for members in self.by_caller.values() for each in members if each.expires_at <= now]
+
+    def check_room(self, caller: Caller, client_id: str, groups: Iterable[str], most: int, of: str) -> None:
+        if self._count + sum(client_id not in self.through(caller, group) for group in groups) > most:
+            raise Conflict(f"too_many_{of}", f"there are already {self._count:,} {of}", "Stop some")
+
+    def put(self, member: M) -> None:
+        if old := self.through(member.caller, member.group).get(member.client_id):
+            self.remove([old])
+        self.by_group.setdefault(member.group, {}).setdefault(member.caller, {})[member.client_id] = member
+        self.by_caller.setdefault(member.caller, {})[member] = None
+        self.by_client.setdefault(member.client_id, {})[member] = None
+        self._count += 1
+
+    def remove(self, members: list[M]) -> None:
+        for member in members:
+            self._count -= 1
+            _unlist(self.by_caller, member.caller, member)
+            _unlist(self.by_client, member.client_id, member)
+            _unlist(self.by_group[member.group], member.caller, member.client_id)
+            if not self.by_group[member.group]:
+                del self.by_group[member.group]
+
+
+def _unlist(index: dict[Any, dict[Any, Any]], key: object, entry: object) -> None:
+    del index[key][entry]
+    if not index[key]:
+        del index[key]

@@ -1,0 +1,79 @@
+"""The one way to read messages, for pulls, tails and look-ups, and the one register of long polls."""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+from kerolox.store import Expired, Pulled, Store
+
+Queue = tuple[str, int]
+Watched = Queue | str  # One queue, or all of a topic's.
+
+
+class Reads:
+    """It serves only confirmed records, so it is right on any replica that is up to date."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.bounds = store.queue_range
+        self.from_memory = store.pull_hot  # Like `read`, at once. None if that would wait for the disk.
+        self.find_by_key = store.find_by_key
+        self.offset_at_time = store.offset_at_time
+        self.store_time = store.store_time
+
+    async def read(
+        self,
+        topic: str,
+        queue_id: int,
+        offset: int,
+        count: int,
+        max_bytes: int,
+        tags: frozenset[str] | None = None,
+        stand_ins: bool = False,
+    ) -> Pulled | None:
+        """None if the queue does not hold that offset, or no longer does."""
+        if offset not in range(*self.bounds(topic, queue_id)):
+            return None
+        wanted = (topic, queue_id, offset, count, max_bytes, tags, stand_ins)
+        try:
+            return self.from_memory(*wanted) or await self.store.pull(*wanted)
+        except Expired:
+            return None
+
+    def holds(self, log_offset: int) -> bool:
+        return self.store.log_start <= log_offset < self.store.dispatched
+
+    async def find_by_offset(self, log_offset: int) -> bytes | None:
+        return await self.store.find_by_offset(log_offset) if self.holds(log_offset) else None
+
+
+class LongPolls:
+    """Who waits for news of which queue. Each stays registered until it is removed."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Watched, dict[Callable[[], None], None]] = {}
+
+    def add(self, watched: Watched, on_news: Callable[[], None]) -> None:
+        self._waiting.setdefault(watched, {})[on_news] = None
+
+    def remove(self, watched: Watched, on_news: Callable[[], None]) -> None:
+        waiting = self._waiting[watched]
+        del waiting[on_news]
+        if not waiting:
+            del self._waiting[watched]
+
+    @contextmanager
+    def watch(self, watched: Watched) -> Iterator[asyncio.Event]:
+        """Enter it before reading, so that no news falls between the read and the wait."""
+        news = asyncio.Event()
+        self.add(watched, news.set)
+        try:
+            yield news
+        finally:
+            self.remove(watched, news.set)
+
+    def wake(self, queues: Collection[Queue]) -> None:
+        if waiting := self._waiting:
+            for queue in queues:
+                for on_news in (*waiting.get(queue, ()), *waiting.get(queue[0], ())):
+                    on_news()

@@ -1,0 +1,79 @@
+"""What a client says of itself in a heartbeat: its groups, and which messages it wants."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from kerolox.node.broker.access import User
+from kerolox.node.broker.call import Registration
+from kerolox.node.broker.errors import BadFilter, check_name, quoted
+from kerolox.protocol.limits import group_name_fault
+
+MAX_CLIENT_ID_LENGTH = 1024
+
+
+class Subscription(NamedTuple):
+    expression: str
+    kind: str = "TAG"
+    version: int = 0
+
+    def tags(self) -> frozenset[str] | None:
+        """None takes every message. A client's own tag hashes are ignored: Go's and C++'s can be wrong."""
+        if self.kind != "TAG":
+            cause = f"Kerolox does not serve {quoted(self.kind)} filters"
+            raise BadFilter("not_served", cause, "Filter by tag, or with SQL92")
+        if self.expression.strip() in ("", "*"):
+            return None
+        tags = frozenset(filter(None, (tag.strip() for tag in self.expression.split("||"))))
+        if not tags:
+            cause = f"the filter {quoted(self.expression)} names no tag"
+            raise BadFilter("bad_filter", cause, "Write '*', or tags joined by '||'")
+        return tags
+
+    def normal_form(self) -> str:
+        """Equal for filters that differ only in spelling."""
+        if self.kind != "TAG":
+            return self.expression
+        return "||".join(sorted({tag.strip() for tag in self.expression.split("||")} - {""})) or "*"
+
+
+class Consumer(NamedTuple):
+    subscriptions: dict[str, Subscription]  # By topic.
+    broadcasting: bool  # Every member takes every message.
+    traits: dict[str, str]  # Whatever else it says of itself, for tools to show.
+
+
+class Heartbeat(Registration):
+    client_id: str
+    consumers: dict[str, Consumer]  # By group.
+    producer_groups: tuple[str, ...]
+    language: str
+    version: int
+    writer: str | None = None  # Its user's rights: a check of a transaction carries the message.
+
+    def __post_init__(self) -> None:
+        for group in self.consumers:
+            check_name(group_name_fault(group))
+
+    def authorize(self, user: User) -> None:
+        for group, consumer in self.consumers.items():
+            user.require_group(group)
+            for topic in consumer.subscriptions:
+                user.require_read(topic)
+
+    def subject(self) -> Hashable | None:
+        has_groups = self.consumers or self.producer_groups
+        return (self.client_id, tuple(self.consumers), self.producer_groups) if has_groups else None
+
+
+class Unregister(Registration):
+    client_id: str
+    consumer_group: str = ""
+    producer_group: str = ""
+
+    def authorize(self, user: User) -> None:
+        if self.consumer_group:
+            user.require_group(self.consumer_group)
+
+    def subject(self) -> Hashable | None:
+        names = (self.client_id, self.consumer_group, self.producer_group)
+        return names if any(names[1:]) and len("".join(names)) <= 2 * MAX_CLIENT_ID_LENGTH else None

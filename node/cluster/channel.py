@@ -1,0 +1,338 @@
+"""Decide where each call goes: to this node's broker, to the master, or on hold until there is one.
+
+Invariants: forwarding is one hop, so a call that came from another node is never passed on. One
+connection's writes reach the log in the order that they arrived, also when some are held through an election.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from math import inf
+from types import CoroutineType
+from typing import Protocol, TypeVar
+
+from kerolox.node.broker.broker import GRACE_S, Broker, too_slow
+from kerolox.node.broker.call import Call, Handled, Handlers, Push, Registration, Work
+from kerolox.node.broker.errors import NotYet, Refusal, as_refusal
+from kerolox.node.cluster.registrations import Registrations
+from kerolox.node.cluster.router import Elected, Origin, Router, Upstream
+
+MAX_HELD_CALLS = 1024
+MAX_HELD_BYTES = 8 * 1024 * 1024
+MAX_SLOW_CALLS = 256
+TIMER_GRAIN_S = 0.02
+
+A = TypeVar("A")
+
+
+@dataclass(slots=True)
+class _Route:
+    """A channel's way to one replica group's master."""
+
+    group: str
+    master: Elected | None
+    broker: Broker | None = None
+    upstream: Upstream | None = None
+    task: asyncio.Task[None] | None = None
+
+
+class NodeHandlers(Protocol):
+    """What the node that a client reached answers by itself. Each may give NOT_HERE."""
+
+    first: Handlers
+    last_resort: Handlers  # When no master has answered in time.
+
+
+class Channel:
+    """One connection's calls, in whatever protocol. Each adapter derives from it, and is then a Caller."""
+
+    def __init__(
+        self,
+        router: Router,
+        origin: Origin,
+        born_host: bytes,
+        *,
+        group: str | None = None,
+        replica: str | None = None,
+        at_node: NodeHandlers | None = None,
+    ) -> None:
+        """With `replica`, its calls go to that node and not to the master."""
+        self.router = router
+        self.origin = origin
+        self.born_host = born_host
+        self.held: deque[tuple[Call, Refusal]] = deque()
+        self.closed = False
+        self.writable = True
+        self._loop = asyncio.get_running_loop()
+        self.last_heard_at = self._loop.time()
+        group = group or router.group
+        master = Elected(replica, 0) if replica else router.masters.get(group)
+        self._home = _Route(group, master, router.broker if group == router.group else None)
+        self._routes = {group: self._home}
+        self._is_pinned = replica is not None
+        self._first = at_node.first if at_node else {}
+        self._last_resort = at_node.last_resort if at_node else {}
+        self._registrations = Registrations()
+        self._held_bytes = 0
+        self._slow: deque[tuple[Call, Work, Callable[[Refusal], Refusal] | None]] = deque()
+        self._slow_task: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = inf
+
+    @property
+    def congested(self) -> bool:
+        return not self.writable or len(self._slow) >= MAX_SLOW_CALLS
+
+    @property
+    def is_full(self) -> bool:
+        """The adapter should submit no more until `_on_room`."""
+        return self.congested or len(self.held) >= MAX_HELD_CALLS or self._held_bytes >= MAX_HELD_BYTES
+
+    def submit(self, call: Call) -> None:
+        if self.held and call.writes and (obstacle := self._obstacle_ahead(call)):
+            self._hold(call, obstacle)
+            return
+        try:
+            self._deliver(call)
+        except NotYet as refusal:
+            self._hold(call, refusal.with_traceback(None))
+            self.router.holding[self] = None
+        except Exception as error:
+            call.refuse(as_refusal(error))
+
+    def tell(self, push: Push[None]) -> None:
+        raise NotImplementedError
+
+    def ask(self, push: Push[A], due: float) -> Awaitable[A | None]:
+        raise NotImplementedError
+
+    def spawn(self, call: Call, work: Work, screen: Callable[[Refusal], Refusal] | None = None) -> None:
+        if self.closed:
+            work.close()
+            return
+        self._slow.append((call, work, screen))
+        self._start_slow_work()
+
+    def retry(self, call: Call) -> None:
+        self._hold(call, NotYet("no_master", "the master went away before it answered", "Retry"))
+
+    def release(self) -> None:
+        """Something changed: try the held calls again, in order, and then whatever waits behind them."""
+        if self.writable:
+            for call, refusal in self._take_held():
+                if self.writable:
+                    self.submit(call)
+                else:
+                    self._hold(call, refusal)
+        self._start_slow_work()
+        self._on_room()
+
+    def set_writable(self, writable: bool) -> None:
+        self.writable = writable
+        for upstream in self._upstreams():
+            upstream.set_reading(writable)
+        if writable:
+            self._loop.call_soon(self.release)
+
+    def wake_at(self, due: float) -> None:
+        if due < self._timer_due and not self.closed:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_due = due
+            self._timer = self._loop.call_later(
+                max(0, due - self._loop.time()) + TIMER_GRAIN_S, self._on_timer
+            )
+
+    def waiting_calls(self) -> list[Call]:
+        return [call for call, _ in self.held] + [call for each in self._upstreams() for call in each.calls()]
+
+    def on_master_change(self, old_broker: Broker | None) -> None:
+        router = self.router
+        for route in () if self._is_pinned else list(self._routes.values()):
+            now = router.masters.get(route.group), router.broker if route.group == router.group else None
+            if now == (route.master, route.broker):
+                continue
+            route.master, route.broker = now
+            if self.origin is Origin.PEER and old_broker:
+                self.finish()  # Its node finds the new master by itself.
+                return
+            self._drop_upstream(route)
+            router.holding[self] = None
+            self._register(route)
+
+    def finish(self) -> None:
+        """Answer what can be answered, and close once that has gone out."""
+        self._leave()
+        self._give_up(inf)
+        self._hang_up(flush=True)
+        self.on_lost()
+
+    def abort(self, reason: str | None = None) -> None:
+        self._hang_up(flush=False)
+        self.on_lost()
+
+    def on_lost(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._leave()
+        if self._timer:
+            self._timer.cancel()
+        if self._slow_task:
+            self._slow_task.cancel()
+        while self._slow:
+            self._slow.pop()[1].close()
+        self.held.clear()
+
+    def _on_room(self) -> None:
+        """There may be room for further calls."""
+
+    def _hang_up(self, *, flush: bool) -> None:
+        raise NotImplementedError
+
+    def _deliver(self, call: Call) -> None:
+        router, request, route = self.router, call.request, self._home
+        if type(request) in self._first and self._answer_here(self._first, call):
+            return
+        if isinstance(request, Registration):
+            self._note(request, call)
+        if call.replica_group:
+            route = self._route_for(call.replica_group)
+        if route.broker:
+            if router.quiet and self.origin is not Origin.PEER:
+                raise NotYet("handing_over", "the master is stopping or handing over", "Retry in a moment")
+            route.broker.handle(call)
+        elif not (route.group == router.group and self._answer_here(router.on_replica, call)):
+            self._forward(route, call)
+
+    def _answer_here(self, handlers: Handlers, call: Call) -> bool:
+        handler = handlers.get(type(call.request))
+        result = handler(call.request, call) if handler else Handled.NOT_HERE
+        if type(result) is CoroutineType:
+            self.spawn(call, result)
+        elif result is not Handled.NOT_HERE:
+            call.answer(result)
+        return result is not Handled.NOT_HERE
+
+    def _route_for(self, group: str | None) -> _Route:
+        if group not in self.router.masters or self.origin is not Origin.CLIENT:
+            return self._home
+        if group not in self._routes:
+            self._routes[group] = _Route(group, self.router.masters[group])
+        return self._routes[group]
+
+    def _note(self, request: Registration, call: Call) -> None:
+        self.router.release_soon()  # A pull may be held for its filter, or a reply for its requester.
+        if self.origin is not Origin.PEER:
+            self._registrations.note(request, call)
+            for route in self._routes.values():
+                if route is not self._home:
+                    self._register(route)
+
+    def _register(self, route: _Route) -> None:
+        """Tell a new master, or a new link, of this client's consumers, before any held pull."""
+        for call in self._registrations.replay():
+            call.deadline = self._loop.time()
+            with suppress(Refusal):  # If the link is not up yet, this dials it, and is repeated then.
+                if route.broker:
+                    route.broker.handle(call)
+                else:
+                    self._forward(route, call)
+
+    def _forward(self, route: _Route, call: Call) -> None:
+        router = self.router
+        if route.upstream is None:
+            if self.origin is Origin.PEER or route.master is None or route.master.node == router.name:
+                is_own = route.group == router.group
+                cause = router.why_no_master() if is_own else f"{route.group} has no master yet"
+                raise NotYet("no_master", cause, "Retry in a moment")
+            route.upstream = router.new_upstream(self, route.master.node)
+            route.task = router.start_task(self._keep_upstream(route, route.upstream))
+        route.upstream.forward(call)
+
+    async def _keep_upstream(self, route: _Route, upstream: Upstream) -> None:
+        def resume() -> None:
+            self._register(route)
+            self.release()
+
+        await upstream.run(resume)
+        route.upstream = route.task = None
+        resume()
+
+    def _drop_upstream(self, route: _Route, *, flush: bool = False) -> None:
+        upstream, task, route.upstream, route.task = route.upstream, route.task, None, None
+        if upstream and task:
+            task.cancel()
+            upstream.close(flush=flush)
+
+    def _upstreams(self) -> list[Upstream]:
+        return [route.upstream for route in self._routes.values() if route.upstream]
+
+    def _leave(self) -> None:
+        for route in self._routes.values():
+            self._drop_upstream(route, flush=True)
+        if self._home.broker:
+            self._home.broker.forget(self)
+        self.router.channels.pop(self, None)
+        self.router.holding.pop(self, None)
+
+    def _obstacle_ahead(self, write: Call) -> Refusal | None:
+        """A pull carries an offset too, which must not land on a newer one."""
+        commits = write.request.commits_offset
+        ahead = (
+            why
+            for call, why in reversed(self.held)
+            if call.writes or (commits and call.request.commits_offset)
+        )
+        return next(ahead, None)
+
+    def _hold(self, call: Call, refusal: Refusal) -> None:
+        if not self.closed:
+            self.held.append((call, refusal))
+            self._held_bytes += call.size_bytes
+            self.wake_at(call.deadline)
+
+    def _take_held(self) -> deque[tuple[Call, Refusal]]:
+        held, self.held, self._held_bytes = self.held, deque(), 0
+        return held
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_due = None, inf
+        now = self._loop.time()
+        for upstream in self._upstreams():
+            upstream.expire(now)
+        self._give_up(now)
+        self.release()
+
+    def _give_up(self, now: float) -> None:
+        for call, refusal in self._take_held():
+            if call.deadline > now:
+                self._hold(call, refusal)
+                continue
+            try:
+                is_own = self._route_for(call.replica_group).group == self.router.group
+                ways = (self._last_resort, self.router.on_replica) if is_own else ()
+                if not any(self._answer_here(handlers, call) for handlers in ways):
+                    call.refuse(refusal)
+            except Exception as error:
+                call.refuse(as_refusal(error))
+
+    def _start_slow_work(self) -> None:
+        if self._slow and self.writable and self._slow_task is None:
+            self._slow_task = self.router.start_task(self._do_slow_work())
+
+    async def _do_slow_work(self) -> None:
+        """One at a time, so that a client cannot have many large answers built at once."""
+        while self._slow and self.writable:
+            call, work, screen = self._slow.popleft()
+            try:
+                async with asyncio.timeout_at(call.deadline + GRACE_S):
+                    call.answer(await work)
+            except TimeoutError:
+                call.refuse(too_slow())
+            except Exception as error:
+                call.refuse(screen(as_refusal(error)) if screen else as_refusal(error))
+            self._on_room()
+        self._slow_task = None

@@ -1,0 +1,192 @@
+"""Answer for the whole cluster: where a topic's queues are, who the brokers are, and where an id leads.
+
+With one replica group its master answers, and with several whichever node a client has reached.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, NamedTuple
+
+from kerolox.node.broker.access import User
+from kerolox.node.broker.appender import Appender
+from kerolox.node.broker.call import Call, Handled, Handler, Handlers, Read
+from kerolox.node.broker.errors import Invalid, quoted
+from kerolox.node.broker.known_groups import GROUPS
+from kerolox.node.broker.lookups import FindByOffset, check_reader, no_such_message
+from kerolox.node.broker.scopes import Survey
+from kerolox.node.broker.topic_marks import offer
+from kerolox.node.broker.topics import Catalog, Topic, no_such_topic
+from kerolox.node.cluster.id_lookup import Finder
+from kerolox.node.cluster.layout import Layout
+from kerolox.node.cluster.replica_groups import ReplicaGroups, unreachable
+from kerolox.node.cluster.topic_tables import TopicTables
+from kerolox.protocol.address import Address
+from kerolox.protocol.errors import ProtocolError
+from kerolox.protocol.limits import RETRY_PREFIX
+from kerolox.protocol.message_id import MessageId
+from kerolox.store import State, Store
+
+
+class Brokers(NamedTuple):
+    cluster: str
+    addresses: dict[str, list[Address]]  # By replica group. The first is its master's, or leads there.
+
+
+class Route(NamedTuple):
+    topics: dict[str, Topic]  # By replica group.
+    brokers: Brokers
+
+
+class GetRoute(Read[Route]):
+    topic: str
+
+    def authorize(self, user: User) -> None:
+        """Anyone may learn a route."""
+
+
+class GetBrokers(Read[Brokers]):
+    during_takeover = True
+
+    def authorize(self, user: User) -> None:
+        """Any user may learn the nodes' addresses."""
+
+
+class GetTopicNames(Survey[list[str]]):
+    """mqadmin learns of consumer groups from their retry topics, so empty ones are listed too."""
+
+
+class NameServer:
+    def __init__(
+        self,
+        name: str,
+        layout: Layout,
+        store: Store,
+        groups: ReplicaGroups,
+        tables: TopicTables,
+        finder: Finder,
+        master_of: Callable[[str], str | None],
+    ) -> None:
+        self._name = name
+        self._layout = layout
+        self._store = store
+        self._groups = groups
+        self._tables = tables
+        self._finder = finder
+        self._master_of = master_of
+        self._catalogs: dict[str, Catalog] = {}
+        self.first: Handlers = {
+            GetRoute: self._if_several(self._route),
+            GetBrokers: self._if_several(self._all_brokers),
+            GetTopicNames: self._if_several(self._all_topic_names),
+            FindByOffset: self._find_by_id,
+        }
+        self.last_resort: Handlers = {GetRoute: self._stale_route, GetBrokers: self._own_brokers}
+
+    def on_master(self, appender: Appender) -> Handlers:
+        catalog = self._catalog(self._groups.own)
+        return {
+            GetRoute: lambda request, call: self._own_route(catalog.require(appender.state(), request.topic)),
+            GetBrokers: self._own_brokers,
+            GetTopicNames: lambda request, call: _topic_names(
+                catalog.all(appender.state()), appender.state()
+            ),
+        }
+
+    def _if_several(self, handler: Handler) -> Handler:
+        return lambda request, call: handler(request, call) if self._groups.are_several else Handled.NOT_HERE
+
+    def _stale_route(self, request: GetRoute, call: Call) -> Route | Handled:
+        """A stale route is better than none: whichever node it names will forward. "No such topic" is not."""
+        topic = self._catalog(self._groups.own).find(self._store.state, request.topic)
+        return self._own_route(topic) if topic else Handled.NOT_HERE
+
+    def _own_route(self, topic: Topic) -> Route:
+        return Route({self._groups.own: topic}, self._own_brokers())
+
+    def _own_brokers(self, *_: Any) -> Brokers:
+        own = self._groups.own
+        return Brokers(
+            self._layout.cluster.name, {own: self._addresses(own, self._master_of(own) or self._name)}
+        )
+
+    def _all_brokers(self, request: GetBrokers, call: Call) -> Brokers:
+        self._groups.look()
+        return self._brokers(self._groups.names())
+
+    async def _route(self, request: GetRoute, call: Call) -> Route:
+        name = request.topic
+        unsure = await self._tables.refresh(name)
+        states = self._states().items()
+        found = ((group, self._topic_in(group, state, name, group in unsure)) for group, state in states)
+        topics = {group: topic for group, topic in found if topic}
+        if not topics:
+            raise unreachable(unsure) if unsure else no_such_topic(name)
+        # A producer that picks its queue by a key would pick another if some went missing.
+        keeps_order = any(topic["order"] for topic in topics.values())
+        return Route(topics, self._brokers(list(topics), even_if_out=keeps_order))
+
+    async def _all_topic_names(self, request: GetTopicNames, call: Call) -> list[str]:
+        await self._tables.refresh()
+        names = {name for group, state in self._states().items() for name in self._catalog(group).all(state)}
+        return _topic_names(names, self._store.state)
+
+    def _find_by_id(self, request: FindByOffset, call: Call) -> Awaitable[bytes] | Handled:
+        return self._locate(request) if request.message_id else Handled.NOT_HERE
+
+    async def _locate(self, request: FindByOffset) -> bytes:
+        try:
+            message_id = MessageId.parse(request.message_id)
+        except ProtocolError:
+            cause = f"{quoted(request.message_id)} is not an offsetMsgId"
+            raise Invalid(
+                "malformed_id", cause, "Give the 32 or 56 hex digits that the send returned"
+            ) from None
+        found = await self._finder.locate(message_id)
+        if found is None:
+            raise no_such_message(f"no message has the id {message_id}")
+        check_reader(request.reader, found.data)
+        return found.data
+
+    def _topic_in(self, group: str, state: State, name: str, is_unsure: bool) -> Topic | None:
+        """A group that cannot be asked may have more than `state` shows, even if it is our own.
+
+        So it is taken to have what it would adopt. Left out of a route, its keys would move to other queues.
+        """
+        topic = self._catalog(group).find(state, name)
+        if topic is None and is_unsure and (offered := offer(name, state, self._tables.known().values())):
+            return offered.topic
+        return topic
+
+    def _states(self) -> dict[str, State]:
+        """A group that this node has never heard from has most likely taken over the topics of this one."""
+        known = self._tables.known()
+        fallback = known.get(self._groups.own) or self._store.state
+        return {group: known.get(group, fallback) for group in self._groups.names()}
+
+    def _brokers(self, groups: list[str], *, even_if_out: bool = False) -> Brokers:
+        """Stock clients send to every address that they are given, and ask any of them for a group's members.
+
+        So a group that is out has none. Its queues stay listed, so that consumers do not divide them anew.
+        """
+        working = [group for group in groups if even_if_out or not self._groups.is_out(group)]
+        addresses = {group: self._addresses(group, self._master_of(group)) for group in working or groups}
+        return Brokers(self._layout.cluster.name, addresses)
+
+    def _addresses(self, group: str, master: str | None) -> list[Address]:
+        """The master comes first. Failing that any replica will do, since it forwards."""
+        cluster = self._layout.cluster
+        names = dict.fromkeys(
+            [*([master] if master and master in cluster.nodes else []), *cluster.replicas(group)]
+        )
+        first, *rest = (cluster.nodes[name].advertise or cluster.nodes[name].client for name in names)
+        return [cluster.group_advertise.get(group, first), *rest]
+
+    def _catalog(self, group: str) -> Catalog:
+        if group not in self._catalogs:
+            cluster = self._layout.cluster
+            self._catalogs[group] = Catalog(cluster.name, group, cluster.auto_create_topics)
+        return self._catalogs[group]
+
+
+def _topic_names(topics: Iterable[str], state: State) -> list[str]:
+    groups = (group for group, profile in state.table(GROUPS).items() if not profile["broadcasting"])
+    return sorted({*topics, *(RETRY_PREFIX + group for group in groups)})

@@ -1,0 +1,123 @@
+"""Put together all that a node does while it is master, and keep it ticking."""
+
+import asyncio
+from itertools import count
+
+from kerolox.node.broker.appender import Appender
+from kerolox.node.broker.broker import Broker
+from kerolox.node.broker.call import Caller, Handlers
+from kerolox.node.broker.groups import Groups
+from kerolox.node.broker.known_groups import KnownGroups
+from kerolox.node.broker.locks import Locks
+from kerolox.node.broker.lookups import Lookups
+from kerolox.node.broker.offsets import Offsets
+from kerolox.node.broker.producers import Producers
+from kerolox.node.broker.pulls import Pulls
+from kerolox.node.broker.reads import LongPolls, Reads
+from kerolox.node.broker.request_reply import Replies
+from kerolox.node.broker.scheduled_sends import ScheduledSends
+from kerolox.node.broker.scheduler import Scheduler
+from kerolox.node.broker.sends import Sends
+from kerolox.node.broker.topic_feed import TopicFeed
+from kerolox.node.broker.topic_requests import TopicRequests
+from kerolox.node.broker.topics import Catalog
+from kerolox.node.cluster.hand_over import HandOver, SwitchOver
+from kerolox.node.cluster.name_server import NameServer
+from kerolox.node.cluster.replica_groups import ReplicaGroups
+from kerolox.node.cluster.router import Router
+from kerolox.node.operations.context import Context
+from kerolox.node.operations.mqadmin import MqAdmin
+from kerolox.node.operations.service import operation_handlers
+from kerolox.node.operations.stats import Stats
+from kerolox.replication.ha.master import Master
+from kerolox.store.host import Host
+
+TICK_S = 0.1
+OFFSET_FLUSH_TICKS = 10
+MEMBER_EXPIRY_TICKS = 100
+
+
+class Mastership:
+    def __init__(
+        self,
+        *,
+        cluster: str,
+        master: Master,
+        catalog: Catalog,
+        reads: Reads,
+        router: Router,
+        replica_groups: ReplicaGroups,
+        name_server: NameServer,
+        hand_over: HandOver,
+        store_host: bytes,
+        host: Host,
+    ) -> None:
+        self.master = master
+        self._router = router
+        counters, producers = router.counters, Producers()
+        self.polls = polls = LongPolls()
+        self.appender = appender = Appender(master, counters)
+        self.known_groups = known = KnownGroups(appender, catalog)
+        self.groups = groups = Groups(appender, known, producers)
+        self.locks = locks = Locks(appender, catalog)
+        self.offsets = offsets = Offsets(reads, appender, catalog, known, groups, host)
+        self.pulls = pulls = Pulls(master, appender, catalog, reads, polls, groups, known, offsets, counters)
+        self.scheduler = scheduler = Scheduler(master, appender, catalog, host)
+        self.scheduled = ScheduledSends(router.group, scheduler, appender, reads, producers, locks)
+        self.feed = TopicFeed(master, appender, catalog, host)
+        sends = Sends(master, appender, catalog, self.scheduled, cluster, store_host, host)
+        context = Context(
+            router.group, reads, polls, appender, catalog, groups, offsets, known, pulls, scheduler, host
+        )
+        self.stats = Stats(context, counters)
+        self.handlers: Handlers = {
+            **sends.handlers,
+            **self.scheduled.handlers,
+            **Replies(appender, producers, sends, replica_groups.other_masters, store_host, host).handlers,
+            **pulls.handlers,
+            **groups.handlers,
+            **offsets.handlers,
+            **locks.handlers,
+            **Lookups(reads).handlers,
+            **TopicRequests(appender, catalog, offsets, host).handlers,
+            **self.feed.handlers,
+            **name_server.on_master(appender),
+            **operation_handlers(context, self.stats),
+            **MqAdmin(context, self.stats, producers, counters).handlers,
+            SwitchOver: hand_over.switch_over,
+        }
+        self.broker = Broker(self.handlers, appender, self, router.start_task, router.release_soon)
+        master.on_progress, master.on_queues_changed = self._on_progress, polls.wake
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.scheduled.run())
+            tasks.create_task(self.stats.run())
+            for tick in count(1):
+                await asyncio.sleep(TICK_S)
+                self.appender.expire(loop.time())
+                if tick % OFFSET_FLUSH_TICKS == 0:
+                    self._flush()
+                if tick % MEMBER_EXPIRY_TICKS == 0:
+                    self.groups.expire(loop.time())
+                    self.locks.expire(loop.time())
+
+    def forget(self, caller: Caller) -> None:
+        self.pulls.forget(caller)
+        self.groups.forget(caller)
+
+    def pause(self) -> None:
+        self._flush()
+        self.scheduled.pause()
+
+    def close(self) -> None:
+        self.pulls.close()
+
+    def _flush(self) -> None:
+        self.offsets.flush()
+        self.known_groups.save()
+
+    def _on_progress(self) -> None:
+        self.appender.release()
+        self._router.release_soon()

@@ -1,0 +1,295 @@
+"""Join an open store to the cluster: wire the controller, the replica and the broker to one another."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from kerolox.node.broker.reads import Reads
+from kerolox.node.broker.topics import Catalog, data_version
+from kerolox.node.cluster.fan_out.sends import SendBalancer
+from kerolox.node.cluster.hand_over import HandOver
+from kerolox.node.cluster.id_lookup import Finder
+from kerolox.node.cluster.layout import Layout
+from kerolox.node.cluster.master_client import MasterClient
+from kerolox.node.cluster.name_server import NameServer
+from kerolox.node.cluster.replica_groups import ReplicaGroups
+from kerolox.node.cluster.replica_reads import replica_reads
+from kerolox.node.cluster.router import Elected, Router
+from kerolox.node.cluster.topic_tables import TopicTables
+from kerolox.node.config.credentials import Credentials
+from kerolox.node.config.model import ClusterConfig
+from kerolox.node.disk_usage import DiskGauge
+from kerolox.node.mastership import Mastership
+from kerolox.node.remoting.auth import Guard
+from kerolox.node.remoting.connections import ForwardedConnections
+from kerolox.node.remoting.forwarding import MAX_DIALS, ForwardingLink
+from kerolox.node.remoting.registrar import Registrar
+from kerolox.node.remoting.session import Remoting
+from kerolox.protocol.address import Address
+from kerolox.replication.controller import Controller, GroupState, Report
+from kerolox.replication.controller.state import LOST_EPOCHS
+from kerolox.replication.ha.master import Durability, Master
+from kerolox.replication.ha.replica import Replica
+from kerolox.replication.peer.peers import Peers
+from kerolox.store import Store
+from kerolox.store.host import Host
+
+VERSION = version("kerolox")
+
+
+class Member:
+    def __init__(
+        self,
+        layout: Layout,
+        name: str,
+        credentials: Credentials,
+        store: Store,
+        store_address: Address,
+        host: Host,
+        on_removed: Callable[[], None],
+    ) -> None:
+        self.layout = layout
+        self._on_removed = on_removed
+        cluster = layout.cluster
+        self._name = name
+        self._store = store
+        self._store_address = store_address
+        self._host = host
+        self._is_witness = cluster.nodes[name].group is None
+        # A witness holds no log, but it takes requests like any node, for the first group.
+        self._group = cluster.nodes[name].group or next(
+            filter(None, (node.group for node in cluster.nodes.values()))
+        )
+        self.mastership: Mastership | None = None
+        self._mastership_task: asyncio.Task[None] | None = None
+        self.peers = Peers(
+            name, store.directory_id, cluster.name, {}, credentials.secret, host, credentials.peer_tls
+        )
+        self.peers.terms = self._terms
+        self.controller = Controller(
+            peers=self.peers,
+            name=name,
+            directory_id=store.directory_id,
+            nodes={node.name: node.group for node in cluster.nodes.values()},
+            segment_size_bytes=store.settings.segment_size_bytes,
+            path=store.path,
+            host=host,
+            report=self._report,
+            etcd=credentials.etcd,
+        )
+        self.replica = Replica(
+            name=name,
+            others=(),
+            store=store,
+            store_host=store_address.pack(),
+            durability=Durability(cluster.sync_flush, cluster.sync_replication),
+            peers=self.peers,
+            host=host,
+            on_change=self._on_change,
+            is_elected=self._is_elected,
+        )
+        self._reads = Reads(store)
+        self.router = router = Router(
+            name,
+            self._group,
+            replica_reads(self._reads),
+            partial(ForwardingLink, self.peers, asyncio.Semaphore(MAX_DIALS)),
+            self._why_no_master,
+            self._on_quiet,
+        )
+        self.hand_over = HandOver(router, self.controller, self.replica, self._group_state)
+        self.masters = MasterClient(router, layout, self._takes_sends)
+        self.groups = groups = ReplicaGroups(self._group, layout, self.controller, self.masters, host.wall_ms)
+        self.finder = Finder(groups, lambda: self.controller.stored)
+        self.balancer = SendBalancer(groups)
+        self.topic_tables = tables = TopicTables(
+            groups, router, lambda: self.mastership.feed if self.mastership else None
+        )
+        self._catalog = Catalog(cluster.name, self._group, cluster.auto_create_topics, tables.newest_stamp)
+        self._name_server = NameServer(name, layout, store, groups, tables, self.finder, router.master_of)
+        guard = Guard(cluster.users, credentials.users) if cluster.users else None
+        self.remoting = Remoting(router, self._name_server, guard)
+        self._forwarded = ForwardedConnections(self.remoting, self.peers)
+        self._disk = DiskGauge(store.path, host, router.counters)
+        self.controller.on_state = self._on_state
+        layout.watchers.append(self._on_layout)
+        self._on_layout()
+
+    @property
+    def _cluster(self) -> ClusterConfig:
+        return self.layout.cluster
+
+    async def load(self) -> None:
+        await self.replica.epochs.load()
+        await self.controller.load()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.router.run())
+            tasks.create_task(self.replica.run())
+            tasks.create_task(self.controller.run())
+            tasks.create_task(self._disk.run())
+            tasks.create_task(self.topic_tables.run())
+
+    def close(self) -> None:
+        self.layout.watchers.remove(self._on_layout)
+        self.peers.close()
+        self.replica.epochs.close()
+
+    def unready_reason(self) -> str | None:
+        if self.replica.stopping:
+            return "this node is stopping"
+        if master := self.replica.master:
+            return _obstacle_to_sends(master)
+        if self._is_witness and self.groups.are_several:
+            self.groups.look()
+            is_ready = any(map(self.groups.takes_writes, self.groups.names()))
+            return None if is_ready else "no replica group in reach of this node takes sends"
+        group = self._group_state()
+        if group is None or group.master in (None, self._name):
+            return self._why_no_master()
+        report = self.controller.reports().get(group.master or "")
+        if report is None or not (self._is_witness or (self.replica.slave and self.replica.slave.streaming)):
+            return f"this node cannot reach the master, {group.master}"
+        if (report.status.get("role"), report.status.get("epoch")) != ("master", group.epoch):
+            return f"{group.master} is taking over as master"
+        reason: str | None = report.status.get("unready")
+        return reason
+
+    def _takes_sends(self, group: str) -> bool:
+        if group == self._group and not self._is_witness:
+            return self.unready_reason() is None
+        self.groups.look()
+        return self.groups.takes_writes(group)
+
+    def _group_state(self) -> GroupState | None:
+        return self.controller.state.groups.get(self._group) if self.controller.state else None
+
+    def _is_elected(self) -> bool:
+        group = self.controller.stored.groups.get(self._group) if self.controller.stored else None
+        return group is not None and group.incarnation == self.replica.incarnation
+
+    def _why_no_master(self) -> str:
+        return f"{self._group} has no master yet: {self.controller.waiting_for() or 'one is taking over'}"
+
+    def _terms(self, peer: str) -> dict[str, str]:
+        """The settings on which this node and a peer must agree. Signatures and the value check the rest."""
+        nodes = filter(None, map(self.layout.linked.get, (self._name, peer)))
+        groups = {f"[nodes.{node.name}] group": node.group or "left out" for node in nodes}
+        return groups | {"[controller] backend": "etcd" if self._cluster.etcd else "raft"}
+
+    def _on_layout(self) -> None:
+        linked = self.layout.linked.values()
+        moved = self.peers.set_addresses(
+            {node.name: node.peer_address for node in linked if node.peer_address}
+        )
+        self.controller.set_nodes({node.name: node.group for node in linked}, moved)
+        self.replica.set_others([name for name in self._cluster.replicas(self._group) if name != self._name])
+
+    def _on_state(self) -> None:
+        state = self.controller.state
+        self.layout.on_state(state)
+        if state and state.removed.get(self._name) == self._store.directory_id:
+            self._on_removed()
+        self.replica.on_group(None if self._is_witness else self._group_state())
+
+    def _on_quiet(self, quiet: bool) -> None:
+        self._forwarded.set_quiet(quiet)
+
+    def _on_change(self) -> None:
+        # When the node ends, its parts do so in any order, and the replica may outlive the router.
+        master = self.replica.master if self.router.running else None
+        if master is not (self.mastership.master if self.mastership else None):
+            if self._mastership_task:
+                self._mastership_task.cancel()
+            self.mastership = new = self._new_mastership(master) if master else None
+            self._mastership_task = self.router.start_task(self._lead(new)) if new else None
+        groups = self.controller.state.groups.values() if self.controller.state else ()
+        self.router.update(
+            self.mastership.broker if self.mastership else None,
+            {group.name: Elected(group.master, group.epoch) for group in groups if group.master},
+        )
+        self.controller.report_now()
+
+    async def _lead(self, mastership: Mastership) -> None:
+        epoch, store = self.replica.assignment.epoch, self._store
+        registrar = Registrar(
+            self.layout,
+            self._name,
+            self._group,
+            epoch,
+            self._catalog,
+            lambda: store.state,
+            self._host.wall_ms,
+        )
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(registrar.run())
+            await mastership.run()
+
+    def _new_mastership(self, master: Master) -> Mastership:
+        return Mastership(
+            cluster=self._cluster.name,
+            master=master,
+            catalog=self._catalog,
+            reads=self._reads,
+            router=self.router,
+            replica_groups=self.groups,
+            name_server=self._name_server,
+            hand_over=self.hand_over,
+            store_host=self._store_address.pack(),
+            host=self._host,
+        )
+
+    def _unfit(self) -> str | None:
+        """A lone replica needs no epochs. But a file that leaves its partners out does not make it one."""
+        group = self.controller.stored.groups.get(self._group) if self.controller.stored else None
+        has_partners = group is not None and bool(group.in_sync.keys() - {self._name})
+        return self.replica.unfit() or (LOST_EPOCHS if self.replica.epochs.lost and has_partners else None)
+
+    def _report(self) -> Report:
+        replica, store = self.replica, self._store
+        status: dict[str, Any] = {"role": "witness"}
+        if not self._is_witness:
+            status = {
+                "role": "master" if replica.master else "slave" if replica.slave else "idle",
+                "epoch": replica.assignment.epoch,
+                "log_start": store.log_start,
+                "confirmed": store.confirmed,
+                "newest_ms": store.newest_ms,
+                "unready": _obstacle_to_sends(replica.master) if replica.master else None,
+                "topics": data_version(store.state)["counter"],
+                "events": replica.events.recent,
+            }
+        return Report(
+            name=self._name,
+            directory_id=store.directory_id,
+            group=None if self._is_witness else self._group,
+            incarnation=replica.incarnation,
+            store_address=str(self._store_address),
+            past_addresses=store.origin.addresses if store.origin else (),
+            last_epoch=replica.epochs.shape().last_epoch,
+            log_end=store.log_end,
+            unclean=replica.unclean,
+            unfit=self._unfit(),
+            min_in_sync=self._cluster.required_in_sync(self._group),
+            proposal=replica.master.tracker.proposal if replica.master else None,
+            successor=self.hand_over.successor,
+            status=status
+            | {"disk_free_bytes": self._disk.free_bytes, "disk_total_bytes": self._disk.total_bytes}
+            | {"version": VERSION, "durability": _durability(self._cluster)},
+        )
+
+
+def _durability(cluster: ClusterConfig) -> str:
+    words = {True: "sync", False: "async"}
+    return f"{words[cluster.sync_flush]} flush, {words[cluster.sync_replication]} replication"
+
+
+def _obstacle_to_sends(master: Master) -> str | None:
+    if master.obstacle:
+        return master.obstacle.cause
+    if master.store.nearly_full or master.full_slaves:
+        return f"the disk of {next(iter(master.full_slaves), 'the master')} is nearly full"
+    return None

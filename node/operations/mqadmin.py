@@ -1,0 +1,286 @@
+"""What only RocketMQ's tools ask: a broker's runtime, groups' settings and members, progress and seeks."""
+
+from typing import Any, NamedTuple
+
+from kerolox.node.broker.access import User
+from kerolox.node.broker.call import OPERATORS, Call, Handlers, Int64, Push, Read, Write
+from kerolox.node.broker.counters import Counters
+from kerolox.node.broker.errors import (
+    Conflict,
+    Invalid,
+    Malformed,
+    NoAnswer,
+    NotFound,
+    NotOnline,
+    check_name,
+    quoted,
+)
+from kerolox.node.broker.group_settings import GROUP_SETTINGS, MAX_SET_GROUPS, GroupSettings, settings_of
+from kerolox.node.broker.groups import Member
+from kerolox.node.broker.pace import Pace
+from kerolox.node.broker.producers import Producer, Producers
+from kerolox.node.broker.scopes import GroupRead, Survey, TopicRead
+from kerolox.node.broker.topics import MessageQueue
+from kerolox.node.operations.context import Context
+from kerolox.node.operations.groups import GroupOperations
+from kerolox.node.operations.positions import LATEST, Position
+from kerolox.node.operations.queues import queue_count
+from kerolox.node.operations.requests import DeleteGroup
+from kerolox.node.operations.results import Sample
+from kerolox.node.operations.stats import Stats
+from kerolox.protocol.limits import group_name_fault
+from kerolox.protocol.record import decode_records
+from kerolox.store import Delete, Put
+
+MAX_LISTED_QUEUES = 65_536  # So that an answer fits a frame.
+
+
+class Runtime(NamedTuple):
+    began_ms: int
+    earliest_ms: int
+    samples: list[Sample]
+    counters: Counters
+    log_start: int
+    log_end: int
+    dispatched: int
+
+
+class Span(NamedTuple):
+    """From a queue's first offset, or a group's, to the queue's end."""
+
+    start: int
+    end: int
+    last_ms: int  # When the queue's last message was stored, or the last that the group has read.
+
+
+class GetRuntime(Survey[Runtime]):
+    pass
+
+
+class GetAllSettings(Survey[tuple[dict[str, GroupSettings], int]]):
+    """Gives every group's, and when this mastership began."""
+
+
+class GetSettings(GroupRead[GroupSettings]):
+    pass
+
+
+class GroupWrite(Write[None]):
+    group: str
+
+    def __post_init__(self) -> None:
+        check_name(group_name_fault(self.group))
+
+    def authorize(self, user: User) -> None:
+        user.require_group_admin(self.group)
+
+
+class PutSettings(GroupWrite):
+    settings: GroupSettings
+
+
+class DropSettings(GroupWrite):
+    with_offsets: bool = False
+
+
+class GetTopicSpans(TopicRead[dict[MessageQueue, Span]]):
+    pass
+
+
+class GetProgress(GroupRead[dict[MessageQueue, Span]]):
+    topics: list[str]  # Or none, for all in which it has offsets.
+
+    def authorize(self, user: User) -> None:
+        user.require_group(self.group)
+        for topic in self.topics:
+            user.require_read(topic)
+
+
+class ResetOffsets(Write[dict[MessageQueue, int]]):
+    group: str
+    topic: str
+    time_ms: Int64  # Negative for the end.
+    queue_id: Int64 = -1
+    offset: Int64 = -1  # In that queue, and in place of the time.
+
+    def authorize(self, user: User) -> None:
+        """No more than its members can do by committing."""
+        user.require_read(self.topic)
+        user.require_group(self.group)
+
+
+class GetReaders(TopicRead[list[str]]):
+    pass
+
+
+class GetTopicsRead(GroupRead[list[str]]):
+    pass
+
+
+class GetConsumers(GroupRead[list[Member]]):
+    during_takeover = True
+
+
+class GetProducers(Survey[list[Producer]]):
+    during_takeover = True
+
+    group: str
+
+
+class AskConsumer(GroupRead[Any]):
+    """Only the client knows what it is doing, so its report is passed on unread."""
+
+    during_takeover = True
+    pool = OPERATORS
+
+    client_id: str
+    with_stacks: bool = False
+
+
+class ReportRunning(Push[Any]):
+    request: AskConsumer
+
+
+class TellNameServer(Read[None]):
+    """That a topic is ordered, or gone. There is nothing to do, since our routes follow the topic."""
+
+    during_takeover = True
+
+    topic: str
+
+    def authorize(self, user: User) -> None:
+        user.require_admin(self.topic)
+
+
+class MqAdmin:
+    def __init__(self, context: Context, stats: Stats, producers: Producers, counters: Counters) -> None:
+        self._context = context
+        self._known = context.known_groups
+        self._operations = GroupOperations(context)
+        self._stats = stats
+        self._producers = producers
+        self._counters = counters
+        self._began_ms = context.host.wall_ms()
+        self.handlers: Handlers = {
+            GetRuntime: self._runtime,
+            GetAllSettings: self._all_settings,
+            GetSettings: self._settings,
+            PutSettings: self._put_settings,
+            DropSettings: self._drop_settings,
+            GetTopicSpans: self._topic_spans,
+            GetProgress: self._progress,
+            ResetOffsets: self._reset_offsets,
+            GetReaders: lambda request, call: self._known.readers(request.topic, Pace()),
+            GetTopicsRead: self._topics_read,
+            GetConsumers: self._consumers,
+            GetProducers: self._producers_of,
+            AskConsumer: self._ask_consumer,
+            TellNameServer: lambda request, call: None,
+        }
+
+    async def _runtime(self, request: GetRuntime, call: Call) -> Runtime:
+        store = self._context.store
+        earliest = await self._context.reads.find_by_offset(store.log_start)
+        earliest_ms = decode_records(earliest)[0].store_ms if earliest else self._began_ms
+        log = (store.log_start, store.log_end, store.dispatched)
+        return Runtime(self._began_ms, earliest_ms, list(self._stats.recent), self._counters, *log)
+
+    async def _all_settings(
+        self, request: GetAllSettings, call: Call
+    ) -> tuple[dict[str, GroupSettings], int]:
+        await self._known.load(pace := Pace())
+        table: dict[str, GroupSettings] = {}
+        async for names in pace.slices(sorted(self._known.names())):
+            table |= {name: settings_of(self._context.state, name) for name in names}
+        return table, self._began_ms
+
+    def _settings(self, request: GetSettings, call: Call) -> GroupSettings:
+        check_name(group_name_fault(request.group))
+        return settings_of(self._context.state, request.group)
+
+    def _put_settings(self, request: PutSettings, call: Call) -> None:
+        table = self._context.state.table(GROUP_SETTINGS)
+        if request.group not in table and len(table) >= MAX_SET_GROUPS:
+            raise Conflict(
+                "too_many_groups", f"{MAX_SET_GROUPS:,} groups already have settings", "Delete some"
+            )
+        self._context.appender.change([Put(GROUP_SETTINGS, request.group, request.settings)])
+
+    async def _drop_settings(self, request: DropSettings, call: Call) -> None:
+        await self._known.load(pace := Pace())
+        if request.with_offsets and self._known.knows(request.group):
+            await self._operations.delete(DeleteGroup(group=request.group), pace)
+        else:
+            self._context.appender.change([Delete(GROUP_SETTINGS, request.group)])
+
+    async def _topic_spans(self, request: GetTopicSpans, call: Call) -> dict[MessageQueue, Span]:
+        context, topic, pace, rows = self._context, request.topic, Pace(), {}
+        for queue_id in range(queue_count(context.topic(topic))):
+            queue = MessageQueue(topic, queue_id, context.replica_group)
+            first, end = context.reads.bounds(topic, queue_id)
+            rows[queue] = Span(first, end, await self._stored_ms(queue, end - 1, pace))
+        return rows
+
+    async def _progress(self, request: GetProgress, call: Call) -> dict[MessageQueue, Span]:
+        context, group, rows = self._context, request.group, {}
+        await self._known.load(pace := Pace())
+        for topic in request.topics or self._known.topics_with_offsets(group):
+            settings = context.catalog.find(context.state, topic)
+            for queue_id in range(settings["readQueueNums"] if settings else 0):
+                queue = MessageQueue(topic, queue_id, context.replica_group)
+                offset, end = (
+                    context.offsets.get(group, topic, queue_id) or 0,
+                    context.reads.bounds(topic, queue_id)[1],
+                )
+                rows[queue] = Span(offset, end, await self._stored_ms(queue, offset - 1, pace))
+            if len(rows) > MAX_LISTED_QUEUES:
+                cause = f"the group {quoted(group)} reads over {MAX_LISTED_QUEUES:,} queues"
+                raise Invalid("too_many_queues", cause, "Ask for one topic")
+        return rows
+
+    async def _reset_offsets(self, request: ResetOffsets, call: Call) -> dict[MessageQueue, int]:
+        context, topic, offset = self._context, request.topic, request.offset
+        context.topic(topic)
+        queue_id = request.queue_id if request.queue_id >= 0 else None
+        to = LATEST if request.time_ms < 0 else Position("time_ms", request.time_ms)
+        if queue_id is not None and offset != -1:
+            first, end = context.reads.bounds(topic, queue_id)
+            if not first <= offset <= end + 1:
+                cause = f"queue {queue_id} of {topic!r} has no offset {offset}"
+                raise Malformed("bad_field", cause, f"Give one from {first} to {end}")
+            to = Position("offset", offset)
+        moved = await self._operations.seek_to(request.group, topic, to, queue_id, Pace())
+        return {MessageQueue(topic, row.queue, context.replica_group): row.after for row in moved.offsets}
+
+    async def _topics_read(self, request: GetTopicsRead, call: Call) -> list[str]:
+        await self._known.load(Pace())
+        return self._known.topics(request.group)
+
+    def _consumers(self, request: GetConsumers, call: Call) -> list[Member]:
+        if members := self._context.groups.clients_of(request.group):
+            return members
+        raise NotOnline("no_members", f"the group {quoted(request.group)} has no member online", "Start one")
+
+    def _producers_of(self, request: GetProducers, call: Call) -> list[Producer]:
+        if members := self._producers.members_of(request.group):
+            return members
+        cause = f"the producer group {quoted(request.group)} has no member online"
+        raise NotFound("no_members", cause, "Start one")
+
+    async def _ask_consumer(self, request: AskConsumer, call: Call) -> Any:
+        callers = {each.client_id: each.caller for each in self._context.groups.clients_of(request.group)}
+        if (caller := callers.get(request.client_id)) is None:
+            cause = f"the group {quoted(request.group)} has no member {quoted(request.client_id)} online"
+            raise NotFound("no_members", cause, "Check the client id")
+        call.shed()
+        if (report := await caller.ask(ReportRunning(request), call.deadline)) is None:
+            cause = f"the consumer {quoted(request.client_id)} did not answer"
+            raise NoAnswer("no_answer", cause, "Retry, or look at its log")
+        return report
+
+    async def _stored_ms(self, queue: MessageQueue, queue_offset: int, pace: Pace) -> int:
+        """0 if there is no such message, or no time left to read it."""
+        await pace.step(4)
+        reader = self._context.reader(queue.topic, pace)
+        record = None if pace.row_is_due else await reader.one(queue.queue_id, queue_offset)
+        return record.store_ms if record else 0

@@ -1,0 +1,120 @@
+"""Consumer groups on the wire: heartbeats, members, offsets and queue locks."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from kerolox.node.broker.groups import ListMembers, Rebalance
+from kerolox.node.broker.locks import LockQueues, LockRequest, UnlockQueues
+from kerolox.node.broker.offsets import CommitOffset, ReadOffset
+from kerolox.node.broker.subscriptions import (
+    MAX_CLIENT_ID_LENGTH,
+    Consumer,
+    Heartbeat,
+    Subscription,
+    Unregister,
+)
+from kerolox.node.broker.topics import MessageQueue
+from kerolox.node.config.rights import WRITER
+from kerolox.node.remoting.codec import Codec, PushCodec, codec, json_answer, ok, ok_json, read_json
+from kerolox.node.remoting.quirks import enum_name
+from kerolox.protocol.codes import RequestCode
+from kerolox.protocol.frames import Command
+
+MAX_HEARTBEAT_BYTES = 2 * 1024 * 1024
+MAX_LOCK_REQUEST_BYTES = 8 * 1024 * 1024
+MAX_PRODUCER_GROUP_LENGTH = 255
+
+_ClientId = Annotated[str, Meta(min_length=1, max_length=MAX_CLIENT_ID_LENGTH)]
+
+
+class _Subscription(Struct, rename="camel"):
+    topic: str
+    sub_string: str | None = None
+    expression_type: str | None = None
+    sub_version: int | None = None
+
+    def typed(self) -> Subscription:
+        return Subscription(self.sub_string or "*", self.expression_type or "TAG", self.sub_version or 0)
+
+
+class _Group(Struct, rename="camel"):
+    group_name: str
+    subscription_data_set: list[_Subscription] | None = None
+    message_model: Any = None
+    consume_type: Any = None
+    consume_from_where: Any = None
+
+    def typed(self) -> Consumer:
+        traits = {"consumeType": self.consume_type, "consumeFromWhere": self.consume_from_where}
+        return Consumer(
+            {each.topic: each.typed() for each in self.subscription_data_set or ()},
+            enum_name("messageModel", self.message_model) == "BROADCASTING",
+            {name: enum_name(name, given) for name, given in traits.items()},
+        )
+
+
+class _Heartbeat(Struct, rename="camel"):
+    client_id: _ClientId = field(name="clientID")
+    consumer_data_set: list[_Group] | None = None
+    producer_data_set: list[_Group] | None = None
+
+
+class _Queue(Struct, rename="camel"):
+    topic: str
+    queue_id: int
+    broker_name: str = ""
+
+
+class _Locks(Struct, rename="camel"):
+    consumer_group: str
+    client_id: _ClientId
+    mq_set: list[_Queue] = []
+
+
+def read_heartbeat(frame: Command) -> Heartbeat:
+    given = read_json(frame.body, _Heartbeat, "the heartbeat", MAX_HEARTBEAT_BYTES, "bad_heartbeat")
+    consumers = {each.group_name: each.typed() for each in given.consumer_data_set or ()}
+    producers = dict.fromkeys(each.group_name for each in given.producer_data_set or ())
+    usable = tuple(group for group in producers if len(group) <= MAX_PRODUCER_GROUP_LENGTH)
+    return Heartbeat(
+        given.client_id, consumers, usable, frame.language, frame.version, frame.fields.get(WRITER)
+    )
+
+
+def _lock_reader(kind: type[LockRequest[Any]]) -> Callable[[Command], LockRequest[Any]]:
+    def read(frame: Command) -> LockRequest[Any]:
+        given = read_json(frame.body, _Locks, "the request to lock or unlock", MAX_LOCK_REQUEST_BYTES)
+        queues = [MessageQueue(each.topic, each.queue_id, each.broker_name) for each in given.mq_set]
+        return kind(given.consumer_group, given.client_id, queues)
+
+    return read
+
+
+def _granted(queues: list[MessageQueue], frame: Command) -> Command:
+    rows = [{"topic": topic, "queueId": id_, "brokerName": broker} for topic, id_, broker in queues]
+    return ok_json(frame, {"lockOKMQSet": rows})
+
+
+CODECS: dict[int, Codec] = {
+    RequestCode.HEART_BEAT: Codec(Heartbeat, read_heartbeat, rights=WRITER),
+    RequestCode.UNREGISTER_CLIENT: codec(Unregister, client_id="clientID"),
+    RequestCode.GET_CONSUMER_LIST_BY_GROUP: codec(
+        ListMembers, json_answer("consumerIdList"), group="consumerGroup"
+    ),
+    RequestCode.QUERY_CONSUMER_OFFSET: codec(
+        ReadOffset,
+        lambda offset, frame: ok(frame, offset=offset),
+        group="consumerGroup",
+        zero_if_new="setZeroIfNotFound",
+    ),
+    RequestCode.UPDATE_CONSUMER_OFFSET: codec(CommitOffset, group="consumerGroup", offset="commitOffset"),
+    RequestCode.LOCK_BATCH_MQ: Codec(LockQueues, _lock_reader(LockQueues), _granted),
+    RequestCode.UNLOCK_BATCH_MQ: Codec(UnlockQueues, _lock_reader(UnlockQueues)),
+}
+PUSHES: dict[Any, PushCodec] = {
+    Rebalance: PushCodec(
+        lambda push: Command(RequestCode.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": push.group})
+    )
+}

@@ -1,0 +1,108 @@
+"""Pulls and their filters on the wire."""
+
+import msgspec
+
+from kerolox.node.broker.call import Int64
+from kerolox.node.broker.errors import Malformed, quoted
+from kerolox.node.broker.filters import CheckFilter
+from kerolox.node.broker.pulls import Pull, PullResult, PullStatus
+from kerolox.node.broker.subscriptions import Subscription
+from kerolox.node.remoting.codec import Codec, header
+from kerolox.protocol.codes import (
+    PULL_COMMITS,
+    PULL_HAS_FILTER,
+    PULL_MAY_WAIT,
+    SEEK,
+    RequestCode,
+    ResponseCode,
+)
+from kerolox.protocol.frames import Command
+
+_CODES = {
+    PullStatus.FOUND: int(ResponseCode.SUCCESS),
+    PullStatus.NOTHING_NEW: int(ResponseCode.PULL_NOT_FOUND),
+    PullStatus.ASK_AGAIN: int(ResponseCode.PULL_RETRY_IMMEDIATELY),
+    PullStatus.OUT_OF_RANGE: int(ResponseCode.PULL_OFFSET_MOVED),
+    PullStatus.MOVED_BY_SEEK: int(ResponseCode.PULL_OFFSET_MOVED),
+}
+
+
+class _PullHeader(msgspec.Struct, gc=False, rename="camel"):
+    consumer_group: str
+    topic: str
+    queue_id: Int64
+    queue_offset: Int64
+    sys_flag: Int64
+    max_msg_nums: Int64
+    commit_offset: Int64 = -1
+    suspend_timeout_millis: Int64 = 0
+    subscription: str = ""
+    expression_type: str = ""
+    sub_version: Int64 = 0
+
+
+class _Checked(msgspec.Struct, rename="camel"):
+    topic: str = ""
+    sub_string: str = ""
+    expression_type: str = "TAG"
+
+
+class _CheckBody(msgspec.Struct, rename="camel"):
+    subscription_data: _Checked
+
+
+_read_header = header(_PullHeader)
+
+
+def read_pull(frame: Command) -> Pull:
+    asked = _read_header(frame)
+    flags = asked.sys_flag
+    return Pull(
+        asked.consumer_group,
+        asked.topic,
+        asked.queue_id,
+        asked.queue_offset,
+        asked.max_msg_nums,
+        asked.suspend_timeout_millis if flags & PULL_MAY_WAIT else 0,
+        asked.commit_offset if flags & PULL_COMMITS else None,
+        asked.subscription if flags & PULL_HAS_FILTER else None,
+        asked.expression_type or "TAG",
+        asked.sub_version,
+    )
+
+
+def update_pull(frame: Command, pull: Pull) -> None:
+    """Before it is forwarded: a repeat waits less, and commits nothing."""
+    frame.fields["suspendTimeoutMillis"] = str(pull.wait_ms)
+    if pull.commit is None:
+        frame.fields["sysFlag"] = str(_read_header(frame).sys_flag & ~PULL_COMMITS)
+
+
+def pull_answer(result: PullResult, frame: Command) -> Command:
+    fields = {
+        "nextBeginOffset": str(result.next_offset),
+        "minOffset": str(result.first),
+        "maxOffset": str(result.end),
+        "suggestWhichBrokerId": "0",
+        "topicSysFlag": "0",
+        "groupSysFlag": "0",
+    }
+    if result.status is PullStatus.MOVED_BY_SEEK:
+        fields[SEEK] = "true"
+    return frame.reply(_CODES[result.status], fields, result.records)
+
+
+def read_check(frame: Command) -> CheckFilter:
+    try:
+        checked = msgspec.json.decode(frame.body, type=_CheckBody).subscription_data
+    except (ValueError, RecursionError, msgspec.DecodeError) as fault:
+        cause = f"the request to check a filter cannot be read ({quoted(str(fault))})"
+        raise Malformed("bad_body", cause, "Check the client") from None
+    return CheckFilter(checked.topic, Subscription(checked.sub_string, checked.expression_type))
+
+
+CODECS: dict[int, Codec] = {
+    RequestCode.PULL_MESSAGE: Codec(Pull, read_pull, pull_answer),
+    RequestCode.LITE_PULL_MESSAGE: Codec(Pull, read_pull, pull_answer),
+    RequestCode.CHECK_CLIENT_CONFIG: Codec(CheckFilter, read_check),
+}

@@ -1,0 +1,91 @@
+"""Topics on the wire: their settings and routes, and the feed between replica groups."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from kerolox.node.broker.topic_feed import FetchProfiles, FetchTopics, TopicUpdate
+from kerolox.node.broker.topic_requests import DropTopic, GetAllTopics, GetTopic, PutTopic
+from kerolox.node.broker.topics import Topic
+from kerolox.node.cluster.name_server import Brokers, GetBrokers, GetRoute, GetTopicNames, Route
+from kerolox.node.remoting.codec import (
+    OPERATE,
+    OPERATION,
+    Codec,
+    LinkCodec,
+    codec,
+    json_answer,
+    ok,
+    ok_json,
+    packed,
+)
+from kerolox.node.remoting.quirks import takes_quoted_ids, with_bare_ids
+from kerolox.protocol.codes import RequestCode
+from kerolox.protocol.frames import Command
+
+_IN_A_ROUTE = ("readQueueNums", "writeQueueNums", "perm", "topicSysFlag")
+_FETCH_PROFILES = "habits"  # Its name in release 1.
+
+
+def _described(name: str, topic: Topic) -> dict[str, Any]:
+    return {"topicName": name, **topic, "attributes": {}}
+
+
+def _all_topics(result: tuple[Mapping[str, Topic], dict[str, int]], frame: Command) -> Command:
+    table = {name: _described(name, topic) for name, topic in result[0].items()}
+    return ok_json(frame, {"dataVersion": {"stateVersion": 0, **result[1]}, "topicConfigTable": table})
+
+
+def _broker_table(brokers: Brokers, most: int | None = None) -> dict[str, Any]:
+    return {
+        group: {
+            "brokerAddrs": {str(number): str(address) for number, address in enumerate(addresses[:most])},
+            "brokerName": group,
+            "cluster": brokers.cluster,
+            "enableActingMaster": False,
+        }
+        for group, addresses in brokers.addresses.items()
+    }
+
+
+def _route(route: Route, frame: Command) -> Command:
+    """A route lists no slaves: they only forward, and old Go clients mistake them for the master."""
+    topics: Mapping[str, Mapping[str, object]] = route.topics
+    queues = [{"brokerName": group} | {name: topics[group][name] for name in _IN_A_ROUTE} for group in topics]
+    brokers = list(_broker_table(route.brokers, most=1).values())
+    answer = ok_json(frame, {"brokerDatas": brokers, "filterServerTable": {}, "queueDatas": queues})
+    return answer if takes_quoted_ids(frame) else with_bare_ids(answer)
+
+
+def _brokers(brokers: Brokers, frame: Command) -> Command:
+    table = _broker_table(brokers)
+    body = {"brokerAddrTable": table, "clusterAddrTable": {brokers.cluster: list(table)}}
+    return with_bare_ids(ok_json(frame, body))
+
+
+CODECS: dict[int, Codec] = {
+    RequestCode.UPDATE_AND_CREATE_TOPIC: codec(
+        PutTopic,
+        read_queues="readQueueNums",
+        write_queues="writeQueueNums",
+        filter_type="topicFilterType",
+        sys_flag="topicSysFlag",
+    ),
+    RequestCode.DELETE_TOPIC_IN_BROKER: codec(DropTopic),
+    RequestCode.GET_TOPIC_CONFIG: codec(
+        GetTopic, lambda topic, frame: ok_json(frame, _described(frame.fields["topic"], topic))
+    ),
+    RequestCode.GET_ALL_TOPIC_CONFIG: codec(GetAllTopics, _all_topics),
+    RequestCode.GET_ROUTEINFO_BY_TOPIC: codec(GetRoute, _route),
+    RequestCode.GET_BROKER_CLUSTER_INFO: codec(GetBrokers, _brokers),
+    RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER: codec(GetTopicNames, json_answer("topicList")),
+}
+LINK: dict[Any, LinkCodec] = {
+    FetchTopics: packed(FetchTopics, TopicUpdate, "topic_news"),
+    FetchProfiles: LinkCodec(
+        lambda request: Command(OPERATE, {OPERATION: _FETCH_PROFILES, "after": request.after}),
+        lambda answer: msgspec.msgpack.decode(answer.body, type=dict[str, Any]),
+        (_FETCH_PROFILES, codec(FetchProfiles, lambda page, frame: ok(frame, msgspec.msgpack.encode(page)))),
+    ),
+}

@@ -1,0 +1,120 @@
+from dataclasses import replace
+
+import orjson
+
+from kerolox.protocol.address import Address
+from kerolox.protocol.codes import RequestCode
+from kerolox.protocol.flags import MULTI_TAG
+from kerolox.protocol.record import decode_record
+from tests.node.in_process import GROUP, running
+from tests.node.wire import bodies, command, log_offset
+
+
+async def route(wire, topic):
+    response = await wire.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic=topic)
+    return orjson.loads(response.body) if response.code == 0 else response.code
+
+
+async def test_a_first_send_creates_its_topic_from_the_template(wire):
+    assert await route(wire, "t") == 17
+    assert (await route(wire, "TBW102"))["queueDatas"][0]["perm"] == 7
+    await wire.stored("t", d=100)
+    queues = {"brokerName": GROUP, "readQueueNums": 8, "writeQueueNums": 8, "perm": 6, "topicSysFlag": 0}
+    assert (await route(wire, "t"))["queueDatas"] == [queues]
+
+
+async def test_auto_creation_can_be_switched_off(tmp_path):
+    async with running(tmp_path, auto_create_topics=False) as cluster:
+        wire = await cluster.wire("a")
+        assert await route(wire, "TBW102") == 17
+        assert [(await wire.send("t", c=template)).code for template in ("TBW102", "demo")] == [17, 17]
+        await wire.put_topic("t")
+        await wire.stored("t")
+
+
+async def test_system_topics_exist_and_cannot_be_changed(wire):
+    names = ["SELF_TEST_TOPIC", "BenchmarkTest", "OFFSET_MOVED_EVENT", "RMQ_SYS_TRACE_TOPIC", "demo", GROUP]
+    assert set(names) < set(
+        orjson.loads((await wire.ask(RequestCode.GET_ALL_TOPIC_LIST_FROM_NAMESERVER)).body)["topicList"]
+    )
+    assert [(await wire.send(name)).code for name in names] == [16, 0, 16, 0, 0, 0]
+    for name in [*names, "KEROLOX_STATE", "TBW102"]:
+        assert (await wire.put_topic(name)).code == 29
+        assert (await wire.ask(RequestCode.DELETE_TOPIC_IN_BROKER, topic=name)).code == 29
+
+
+async def test_permissions_are_enforced(wire):
+    await wire.stored("t")
+    await wire.put_topic("t", perm=4)
+    assert ((await wire.send("t")).code, (await wire.pull("t")).code) == (16, 0)
+    await wire.put_topic("t", perm=2)
+    assert ((await wire.send("t")).code, (await wire.pull("t")).code) == (0, 16)
+
+
+async def test_read_and_write_queue_counts_are_separate(wire):
+    await wire.put_topic("t", read=2, write=3)
+    assert [(await wire.send("t", queue=queue)).code for queue in (2, 3)] == [0, 29]
+    assert [(await wire.pull("t", queue=queue)).code for queue in (1, 2)] == [19, 29]
+
+
+async def test_impossible_topic_settings_are_refused(wire):
+    for settings in ({"read": 0}, {"write": 10**6}, {"perm": 16}, {"topicFilterType": "ANY"}):
+        assert (await wire.put_topic("t", **settings)).code == 29
+    assert await route(wire, "t") == 17
+
+
+async def test_a_topics_settings_and_the_data_version_survive_a_restart(lone, wire):
+    await wire.put_topic("t")
+    await wire.put_topic("t", read=5, topicFilterType="MULTI_TAG", topicSysFlag=1)
+    await lone.stop("a")
+    await lone.start("a")
+    wire = await lone.wire("a")
+
+    topics = orjson.loads((await wire.ask(RequestCode.GET_ALL_TOPIC_CONFIG)).body)
+    topic = orjson.loads((await wire.ask(RequestCode.GET_TOPIC_CONFIG, topic="t")).body)
+    assert (topics["dataVersion"]["counter"], topics["topicConfigTable"]["t"]) == (2, topic)
+    assert (topic["readQueueNums"], topic["topicFilterType"], topic["topicSysFlag"]) == (5, "MULTI_TAG", 1)
+    await wire.stored("t")
+    assert decode_record((await wire.pull("t")).body).sys_flag == MULTI_TAG
+
+
+async def test_a_deleted_and_recreated_topic_starts_empty_at_offset_0(wire):
+    old = await wire.stored("t", b"old", properties={"KEYS": "k"})
+    await wire.commit("t", 1)
+    await wire.pull("t", 1, group="riding", sysFlag=1, commitOffset=1)
+    assert (await wire.ask(RequestCode.DELETE_TOPIC_IN_BROKER, topic="t")).code == 0
+    assert (await route(wire, "t"), (await wire.pull("t")).code) == (17, 17)
+
+    assert (await wire.stored("t", b"new")).fields["queueOffset"] == "0"
+    assert bodies(await wire.pull("t")) == [b"new"]
+    assert (await wire.committed("t"), await wire.committed("t", "riding")) == (None, None)
+    assert (await wire.by_key("t", "k")).code == 22
+    assert (await wire.ask(RequestCode.VIEW_MESSAGE_BY_ID, offset=log_offset(old))).code == 1
+
+
+async def test_retry_topics_are_routed_before_the_first_heartbeat(wire):
+    assert (await route(wire, "%RETRY%billing"))["queueDatas"][0]["readQueueNums"] == 1
+    assert (await wire.pull("%RETRY%billing")).code == 19
+    assert await route(wire, "%RETRY%no spaces") == 17
+
+
+async def test_a_route_has_one_entry_whose_id_0_is_the_master_or_the_groups_advertise(tmp_path):
+    balancer = Address("mq.example.com", 9876)
+    async with running(tmp_path, group_advertise={GROUP: balancer}) as cluster:
+        wire = await cluster.wire("a")
+        message_id = (await wire.stored("t")).fields["msgId"]
+        assert [broker["brokerAddrs"] for broker in (await route(wire, "t"))["brokerDatas"]] == [
+            {"0": str(balancer)}
+        ]
+        assert Address.unpack(bytes.fromhex(message_id[:16])) == cluster.config.nodes["a"].client
+
+
+async def test_old_clients_get_bare_broker_ids(lone, wire):
+    bare = b'"brokerAddrs":{0:"%b"}' % str(lone.config.nodes["a"].client).encode()
+    assert (
+        bare
+        in (
+            await wire.call(replace(command(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="TBW102"), version=317))
+        ).body
+    )
+    assert bare in (await wire.ask(RequestCode.GET_BROKER_CLUSTER_INFO)).body
