@@ -167,6 +167,7 @@ class Gateway:
             else:
                 self._timeout_s = max(FIRST_TIMEOUT_S, 0.9 * self._timeout_s)
                 return answer
+        self._token = None  # A restored etcd does not refuse a token from after its backup: it never answers.
         if _describe(TimeoutError()) in faults.values():
             self._timeout_s = min(2 * self._timeout_s, MAX_TIMEOUT_S)
         each = ", ".join(f"{endpoint}: {faults[endpoint]}" for endpoint in self._access.endpoints)

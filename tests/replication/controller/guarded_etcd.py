@@ -24,7 +24,7 @@ def encoded(text):
 
 
 class GuardedEtcd(LocalEtcd):
-    def __init__(self, folder, processes, ports):
+    def __init__(self, folder, processes, ports, *, jwt):
         authority = trustme.CA()
         server = write_certificate(folder / "server", authority)
         self.files = write_certificate(folder / "client", authority, "client.example.com")
@@ -35,11 +35,11 @@ class GuardedEtcd(LocalEtcd):
         public.write_bytes(
             key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
         )
+        signing = f"pub-key={public},priv-key={server['key']},sign-method=ES256"
         options = [
             *("--cert-file", server["certificate"], "--key-file", server["key"]),
             *("--trusted-ca-file", server["ca"], "--client-cert-auth", "--bcrypt-cost", 4),
-            "--auth-token",
-            f"jwt,pub-key={public},priv-key={server['key']},sign-method=ES256,ttl={TOKEN_LIFE_S}s",
+            *("--auth-token", f"jwt,{signing},ttl={TOKEN_LIFE_S}s" if jwt else "simple"),
         ]
         super().__init__(folder, processes, ports, options=[*map(str, options)], tls=self.context)
         self._numbers = itertools.count()
@@ -78,12 +78,12 @@ class GuardedEtcd(LocalEtcd):
 
 
 @contextmanager
-def run_guarded_etcd(folder, *, with_our_user=True):
+def run_guarded_etcd(folder, *, with_our_user=True, jwt=True):
     if remedy := etcd_remedy():
         pytest.skip(remedy)
     ports = Ports()
     with closing(Processes()) as processes:
-        etcd = GuardedEtcd(folder, processes, ports)
+        etcd = GuardedEtcd(folder, processes, ports, jwt=jwt)
         etcd.start()
         etcd.switch_users_on(with_our_user)
         yield etcd

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import shutil
 import ssl
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -20,7 +20,7 @@ from kerolox.replication.controller.state import load_state
 from kerolox.replication.controller.steps import StepRefused
 from tests.chaos.support import soak
 from tests.replication.controller.cluster import Relay, until
-from tests.replication.controller.guarded_etcd import TOKEN_LIFE_S
+from tests.replication.controller.guarded_etcd import TOKEN_LIFE_S, run_guarded_etcd
 
 BLANK = {"value": MISSING, "leader": MISSING}
 
@@ -86,6 +86,27 @@ async def test_a_token_that_has_expired_or_predates_a_change_of_users_is_replace
         keys = await gateway.swap(BLANK, "value", b"1")
         etcd.as_root("auth/role/add", name="another")
         assert (await gateway.swap(keys, "value", b"2"))["value"].value == b"2"
+
+
+async def test_a_token_that_is_newer_than_a_restored_etcd_is_replaced(tmp_path):
+    """etcd's default token names a place in its log, and a request waits until the log has got there."""
+    (tmp_path / "etcd").mkdir()
+    with run_guarded_etcd(tmp_path / "etcd", jwt=False) as etcd:
+        etcd.freeze()
+        shutil.copytree(etcd.directory, tmp_path / "backup")
+        etcd.start()
+        for _ in range(20):
+            etcd.put("/elsewhere", "moves the log on")
+        access = etcd.new_access()
+        async with open_gateway(replace(access, endpoints=access.endpoints[:1])) as gateway:
+            keys = await gateway.swap(BLANK, "value", b"after the backup")
+            etcd.kill()
+            shutil.rmtree(etcd.directory)
+            shutil.move(tmp_path / "backup", etcd.directory)
+            await asyncio.to_thread(etcd.start)
+            with suppress(EtcdError):
+                await gateway.read(keys)
+            assert await gateway.read(keys) == BLANK
 
 
 async def test_endpoints_that_are_closed_or_silent_are_passed_over(access):
