@@ -9,12 +9,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer. Start it again."
 
+      - alert: KeroloxRestartsOften
+        expr: changes(process_start_time_seconds{job="kerolox"}[15m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps restarting. Its log says why."
+
+      # A node that is down reports nothing. One rule has both cases, so that going from one to the other resets no timer.
       - alert: KeroloxRefusesSends
-        expr: max by (job) (kerolox_ready) == 0
+        expr: max by (job) (kerolox_ready) == 0 or absent(kerolox_ready{job="kerolox"})
         for: 15s
         labels: {severity: critical}
         annotations:
-          summary: No node takes sends. `kerolox cluster status` says why.
+          summary: No node takes sends. If any is up, `kerolox cluster status` says why.
 
       - alert: KeroloxReplicaGroupRefusesSends
         expr: max by (job, replica_group) (kerolox_takes_sends) == 0 and on (job) max by (job) (kerolox_ready) == 1
@@ -22,6 +29,27 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.replica_group }} takes no sends, though other groups do. `kerolox cluster status` says why."
+
+      - alert: KeroloxCannotElect
+        expr: max by (job) (kerolox_controller_has_leader) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The controller has no leader, so the next failure stops sends. `kerolox cluster status` says why.
+
+      - alert: KeroloxNodeRefusesSends
+        expr: kerolox_ready == 0 and on (job) max by (job) (kerolox_ready) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} takes no sends, though other nodes do. Its /readyz says why."
+
+      - alert: KeroloxDegraded
+        expr: min by (job) (kerolox_cluster_health{verdict="healthy"}) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A node finds the cluster unhealthy. `kerolox cluster status` says why.
 
       - alert: KeroloxReplicaOutOfSync
         expr: kerolox_in_sync == 0
@@ -55,6 +83,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.group }} is over ten minutes behind in {{ $labels.topic }}."
+
+      - alert: KeroloxLagUnknown
+        expr: max by (job) (kerolox_master_figures_complete) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Some groups are missing from the metrics, so their lag and warnings fire no alert.
 
       - alert: KeroloxWarns
         expr: max by (job, code, group, topic) (kerolox_warnings) > 0

@@ -72,27 +72,48 @@ def test_the_manual_and_the_alert_rules_name_the_metrics_that_exist(node):
     assert set(re.findall(r"kerolox_\w+", (ROOT / "deploy/alerts.yml").read_text())) < served
 
 
+UP, DOWN, GONE = "1x30", "1 1 0x28", "1 1 stale"
+TROUBLES = [  # The series of the nodes a and b, and the alerts that then fire.
+    ({"up": (UP, UP), "kerolox_ready": (UP, UP)}, {}),
+    ({"kerolox_ready": (DOWN, UP)}, {"NodeRefusesSends": "warning"}),
+    ({"kerolox_ready": (DOWN, DOWN)}, {"RefusesSends": "critical"}),
+    ({"up": (DOWN, UP), "kerolox_ready": (GONE, UP)}, {"NodeDown": "warning"}),
+    (
+        {"up": (DOWN, DOWN), "kerolox_ready": (GONE, GONE)},
+        {"NodeDown": "warning", "RefusesSends": "critical"},
+    ),
+    ({"up": (GONE, GONE), "kerolox_ready": (GONE, GONE)}, {"RefusesSends": "critical"}),
+    ({"kerolox_ready": ("0 stale " * 15, GONE)}, {"RefusesSends": "critical"}),
+    ({"process_start_time_seconds": ("0+60x30", UP)}, {"RestartsOften": "warning"}),
+    ({"kerolox_takes_sends": (DOWN, DOWN)}, {"ReplicaGroupRefusesSends": "critical"}),
+    ({"kerolox_controller_has_leader": (DOWN, DOWN)}, {"CannotElect": "critical"}),
+    ({"kerolox_cluster_health": (DOWN, UP)}, {"Degraded": "warning"}),
+    ({"kerolox_master_figures_complete": (DOWN, DOWN)}, {"LagUnknown": "warning"}),
+]
+
+
 @needs_promtool
-def test_the_alert_rules_fire_for_an_outage_and_not_for_one_unready_node(tmp_path):
-    summary = "No node takes sends. `kerolox cluster status` says why."
-    alert = {
-        "exp_labels": {"job": "kerolox", "severity": "critical"},
-        "exp_annotations": {"summary": summary},
-    }
-    case = {
-        "interval": "1m",
-        "input_series": [
-            {"series": 'kerolox_ready{job="kerolox",instance="a"}', "values": "0 0 0 0 0 0"},
-            {"series": 'kerolox_ready{job="kerolox",instance="b"}', "values": "1 1 1 0 0 0"},
-        ],
-        "alert_rule_test": [
-            {"eval_time": "2m", "alertname": "KeroloxRefusesSends", "exp_alerts": []},
-            {"eval_time": "5m", "alertname": "KeroloxRefusesSends", "exp_alerts": [alert]},
-        ],
-    }
-    (tmp_path / "t.yml").write_text(
-        json.dumps({"rule_files": [str(ROOT / "deploy/alerts.yml")], "tests": [case]})
-    )
+def test_each_kind_of_outage_fires_its_alerts_and_no_others(tmp_path):
+    def case(series, alerts):
+        labels = {"kerolox_cluster_health": ',verdict="healthy"'}
+        inputs = [
+            {
+                "series": f'{name}{{job="kerolox",instance="{node}"{labels.get(name, "")}}}',
+                "values": values.strip(),
+            }
+            for name, of_nodes in ({"kerolox_ready": (UP, UP)} | series).items()
+            for node, values in zip("ab", of_nodes, strict=True)
+        ]
+        firing = 'group by (alertname, severity) (ALERTS{alertstate="firing"})'
+        expected = [
+            {"labels": f'{{alertname="Kerolox{name}",severity="{severity}"}}', "value": 1}
+            for name, severity in alerts.items()
+        ]
+        check = {"expr": firing, "eval_time": "25m", "exp_samples": expected}
+        return {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
+
+    tests = {"rule_files": [str(ROOT / "deploy/alerts.yml")], "tests": [case(*each) for each in TROUBLES]}
+    (tmp_path / "t.yml").write_text(json.dumps(tests))
     subprocess.run(["promtool", "test", "rules", tmp_path / "t.yml"], check=True)
 
 
