@@ -274,6 +274,7 @@ class Member:
             unclean=replica.unclean,
             unfit=self._unfit(),
             min_in_sync=self._cluster.required_in_sync(self._group),
+            replicas=() if self._cluster.min_in_sync else tuple(self._cluster.replicas(self._group)),
             proposal=replica.master.tracker.proposal if replica.master else None,
             successor=self.hand_over.successor,
             status=status

@@ -78,7 +78,8 @@ class Layout:
         state = self._state
         if state is None:
             return set(self.linked)
-        return {*state.voters, *(name for group in state.groups.values() for name in group.in_sync)}
+        replicas = {name for group in state.groups.values() for name in (*group.in_sync, *group.replicas)}
+        return {*state.voters, *replicas} - state.removed.keys()
 
     def _update(self) -> None:
         linked: dict[str, NodeConfig] = dict(self._file.nodes)

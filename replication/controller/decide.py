@@ -3,10 +3,11 @@
 Invariants: a master is elected only from the in-sync set, each in a new epoch; the set changes
 only at an election, or at its master's request for the current version; and it never shrinks
 below `min_in_sync`. So some member of the set always holds every confirmed record.
+A default `min_in_sync` counts a replica until it is removed, whatever the files list.
 An operator can overrule them: see steps.py.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -103,10 +104,12 @@ def _start(name: str, view: View) -> _Outcome:
     if len(used) > 1:
         return _Outcome(None, f"{name} is a new group, but there is already a log on {listing(used)}")
     members = used or replicas
+    in_sync = {node: reports[node].directory_id for node in members}
     group = replace(
         blank_group(name),
         epoch=max(report.last_epoch for report in reports.values()),
-        in_sync={node: reports[node].directory_id for node in members},
+        in_sync=in_sync,
+        replicas=in_sync if reports[members[0]].replicas else {},
         min_in_sync=max(1, min(len(members), reports[members[0]].min_in_sync)),
     )
     return _elect(group, "the group had no master", view)
@@ -142,7 +145,7 @@ def _review(group: GroupState, view: View, removed: Mapping[str, str]) -> _Outco
         return outcome
     return (
         _switch_over(group, report, view)
-        or _follow_minimum(group, report)
+        or _follow_minimum(group, report, removed)
         or _apply_proposal(group, report, removed)
         or outcome
     )
@@ -225,12 +228,29 @@ def with_master(group: GroupState, master: Report, in_sync: Mapping[str, str]) -
     )
 
 
-def _follow_minimum(group: GroupState, master: Report) -> _Outcome | None:
+def default_minimum(replicas: Sized) -> int:
+    return (len(replicas) + 1) // 2
+
+
+def _follow_minimum(group: GroupState, master: Report, removed: Mapping[str, str]) -> _Outcome | None:
+    counted: dict[str, str] = {}
     minimum = max(1, min(master.min_in_sync, len(group.in_sync)))
-    if minimum == group.min_in_sync:
+    if master.replicas:
+        counted = {
+            name: id for name, id in {**group.replicas, **group.in_sync}.items() if name not in removed
+        }
+        listed = {name: "" for name in master.replicas if name not in removed} | counted
+        minimum = max(1, min(default_minimum(listed), len(group.in_sync)))
+        if minimum > default_minimum(counted):  # It rests on replicas that have never been in sync.
+            counted = listed
+    if minimum != group.min_in_sync:
+        reason = f"{group.name} now needs {minimum} in sync, not {group.min_in_sync}"
+    elif counted != group.replicas:
+        basis = f"half of {listing(sorted(counted))}" if counted else "what its master asks for"
+        reason = f"The min_in_sync of {group.name} follows {basis}"
+    else:
         return None
-    reason = f"{group.name} now needs {minimum} in sync, not {group.min_in_sync}"
-    return _Outcome(replace(group, min_in_sync=minimum), reason)
+    return _Outcome(replace(group, min_in_sync=minimum, replicas=dict(sorted(counted.items()))), reason)
 
 
 def _apply_proposal(group: GroupState, master: Report, removed: Mapping[str, str]) -> _Outcome | None:

@@ -25,6 +25,8 @@ class GroupState(Struct, frozen=True):
     min_in_sync: Number
     addresses: tuple[str, ...]  # Every store address that the group has used.
     forced_epoch: Number = 0  # Of the last forced election. A log from before it may lose confirmed records.
+    # Those that a default `min_in_sync` is half of, until they are removed. With directory ids, if known.
+    replicas: Mapping[str, str] = {}
     unknown: Any = {}
 
 
@@ -139,6 +141,7 @@ class Report(Struct, frozen=True, kw_only=True):
     unclean: bool = False  # It restarted uncleanly, and has not been in touch with a master since.
     unfit: str | None = None  # Why it must not be master, as in "b is stopping".
     min_in_sync: Number = 1  # What its configuration asks for.
+    replicas: tuple[str, ...] = ()  # Those of its group that its configuration lists, if that is a default.
     proposal: Proposal | None = None  # Repeated until the version moves.
     successor: str | None = None  # The member to which an operator asked this master to hand over.
     feature_level: Number = FIRST_LEVEL  # The highest that it can handle. Its controller fills this in.

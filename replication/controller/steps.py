@@ -22,6 +22,7 @@ from kerolox.replication.controller.decide import (
     View,
     announce,
     blank_group,
+    default_minimum,
     is_stranded,
     member_report,
     with_master,
@@ -75,9 +76,14 @@ def remove(state: ClusterState, view: View, name: str, min_in_sync: int) -> Step
         for key, group in groups.items()
         if group != state.groups[key]
     ]
+    lowered = [
+        f", and lower the min_in_sync of {key} to {group.min_in_sync}"
+        for key, group in groups.items()
+        if group.min_in_sync < state.groups[key].min_in_sync
+    ]
     plan = f"remove {name} and stop it" + (f", leaving {', and '.join(effects)}" if effects else "")
     new = replace(state, voters=voters, groups=groups, removed=removed)
-    return Step(Decision(new, (f"An operator removed {name}",)), plan)
+    return Step(Decision(new, (f"An operator removed {name}",)), plan + "".join(lowered))
 
 
 def _directory_of(state: ClusterState, view: View, name: str) -> str | None:
@@ -87,12 +93,15 @@ def _directory_of(state: ClusterState, view: View, name: str) -> str | None:
         state.voters.get(name, "").rpartition(".")[0],
         *(group.in_sync.get(name) for group in state.groups.values()),
     ]
-    return next(filter(None, known), None)
+    counted = [group.replicas[name] for group in state.groups.values() if name in group.replicas]
+    return next(filter(None, known + counted), "" if counted else None)
 
 
 def _without(group: GroupState, view: View, name: str, min_in_sync: int) -> GroupState:
+    replicas = {each: id for each, id in group.replicas.items() if each != name}
+    minimum = max(1, min(group.min_in_sync, max(min_in_sync, default_minimum(replicas))))
     if name not in group.in_sync:
-        return group
+        return replace(group, replicas=replicas, min_in_sync=minimum) if name in group.replicas else group
     master = member_report(group, group.master or "", view)
     if master is None or master.incarnation != group.incarnation or master.unfit:
         raise StepRefused(
@@ -104,13 +113,12 @@ def _without(group: GroupState, view: View, name: str, min_in_sync: int) -> Grou
             f"{name} is the master of {group.name}", "First run `kerolox cluster switchover --to NODE`"
         )
     in_sync = {member: id for member, id in group.in_sync.items() if member != name}
-    minimum = max(1, min(group.min_in_sync, min_in_sync))
     if len(in_sync) < minimum:
         raise StepRefused(
             f"without {name}, {group.name} would have {len(in_sync)} in sync, and it needs {minimum}",
             "Wait for another replica to catch up, or lower [cluster] min_in_sync",
         )
-    return replace(group, in_sync=in_sync, version=group.version + 1, min_in_sync=minimum)
+    return replace(group, in_sync=in_sync, version=group.version + 1, min_in_sync=minimum, replicas=replicas)
 
 
 def elect(state: ClusterState, view: View, group_name: str, to: str | None) -> Step:
@@ -211,7 +219,8 @@ def _freshness(report: Report) -> tuple[int, bool, int]:
 def _leap(group: GroupState, candidates: list[Report], recoveries: int) -> GroupState:
     highest = max([group.epoch, *(report.last_epoch for report in candidates)])
     epoch = EPOCH_LEAP * max(highest // EPOCH_LEAP + 1, recoveries)
-    return replace(group, master=None, incarnation="", epoch=epoch, in_sync={}, version=group.version + epoch)
+    vacant = replace(group, master=None, incarnation="", in_sync={}, replicas={})
+    return replace(vacant, epoch=epoch, version=group.version + epoch)
 
 
 def _force(group: GroupState, winner: Report) -> GroupState:

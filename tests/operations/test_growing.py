@@ -105,3 +105,16 @@ def test_a_file_with_a_mistake_or_without_a_voter_takes_nothing_away(make_kerolo
         "b has a vote or a place, but a's file does not list it; list it, or run `kerolox cluster remove b`"
     ]
     assert (view["groups"][0]["in_sync"], view["groups"][0]["epoch"]) == (["a", "b"], 1)
+
+
+def test_a_restart_on_files_without_a_replica_lowers_no_minimum(make_kerolox_cluster, backend):
+    cluster = make_kerolox_cluster(controller=backend)
+    await_voters(cluster, "abc")
+    cluster.kill("a", "b", "c")
+    cluster.delist("c")
+    cluster.start("a", "b")
+    until(lambda: in_sync(cluster) == ["a", "b"], "c to leave the set")
+    assert "kerolox cluster remove c" in " ".join(cluster.status()["health"]["reasons"])
+    assert minimum(cluster) == 2
+    assert "lower the min_in_sync of broker-a to 1" in shell(cluster, "kerolox cluster remove c --yes").stdout
+    until(lambda: minimum(cluster) == 1, "min_in_sync to fall")

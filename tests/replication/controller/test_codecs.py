@@ -52,6 +52,7 @@ groups = st.builds(
     numbers,
     tuples(texts),
     numbers,
+    names,
     later_fields,
 )
 elections = st.builds(Election, texts, numbers, texts, texts, numbers, later_fields)

@@ -175,3 +175,34 @@ def test_a_leader_that_saved_its_own_removal_and_then_fell_stands_again_to_commi
     for node in [*nodes.values()] * 20:
         perform(node, node.tick())
     assert nodes["b"].committed.state == alone
+
+
+def listing_only(names, **others):
+    """The master's file lists these, and leaves min_in_sync out."""
+    return view(names, a=seen("a", replicas=tuple(names), min_in_sync=(len(names) + 1) // 2), **others)
+
+
+def minimum_in(state):
+    return state.groups["g"].min_in_sync
+
+
+@pytest.mark.parametrize("in_sync", ["abc", "ab"], ids=["in sync", "never in sync"])
+def test_only_a_removal_lowers_the_default_minimum(in_sync):
+    state = decide(cluster(in_sync, voters="ab"), listing_only("abc")).state
+    assert decide(state, listing_only("ab")).state is state and minimum_in(state) == 2
+    step = steps.remove(state, listing_only("ab"), "c", 1)
+    assert step.plan.endswith("and lower the min_in_sync of g to 1")
+    state = step.decision.state
+    assert minimum_in(state) == 1
+    assert decide(state, listing_only("abc", c=CLOSED)).state is state  # A report from before the removal.
+
+
+def test_a_removal_lowers_the_default_minimum_only_by_the_replica_that_it_names():
+    state = decide(cluster("abcde", 3), listing_only("abcde")).state
+    assert minimum_in(steps.remove(state, listing_only("ab"), "e", 1).decision.state) == 2
+
+
+def test_a_minimum_that_is_set_is_followed_and_a_slip_that_raised_nothing_is_forgotten():
+    state = decide(cluster(), listing_only("abc")).state
+    assert decide(state, listing_only("abcx", x=CLOSED)).state is state
+    assert minimum_in(decide(state, view(a=seen("a", min_in_sync=1))).state) == 1
