@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable
-from dataclasses import replace
 from datetime import timedelta
 from ssl import SSLContext
 from types import TracebackType
 from typing import Self
+
+from msgspec.structs import replace
 
 from kerolox.client import arguments, lookup
 from kerolox.client.arguments import Start

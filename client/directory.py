@@ -8,7 +8,9 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from kerolox.client.connection import DEAD_AFTER_S
 from kerolox.client.errors import NoNodeAnswers, Refused, refusal

@@ -13,5 +13,8 @@ cdef class ItemCursor:
     cpdef bint advance(self) except -1
 
 
-@cython.locals(body=bytes, properties=bytes)
-cpdef bytes encode_batch(object items)
+@cython.final
+cdef class ItemWriter:
+    cdef readonly Builder output
+
+    cpdef void add(self, int64_t flag, bytes body, bytes properties)

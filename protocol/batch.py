@@ -42,19 +42,28 @@ class ItemCursor:
         raise ProtocolError(f"item {self.count} of the batch is cut short")
 
 
-def encode_batch(items: Iterable[Item]) -> bytes:
-    batch = Builder()
-    for flag, body, properties in items:
+class ItemWriter:
+    def __init__(self) -> None:
+        self.output = Builder()
+
+    def add(self, flag: int, body: bytes, properties: bytes) -> None:
         if len(properties) > 0xFFFF:
             raise ProtocolError(f"properties of {len(properties):,} bytes do not fit an item of a batch")
-        batch.add_number(22 + len(body) + len(properties), 4)
-        batch.add_number(0, 8)
-        batch.add_number(flag, 4)
-        batch.add_number(len(body), 4)
-        batch.add(body)
-        batch.add_number(len(properties), 2)
-        batch.add(properties)
-    return batch.take()
+        output = self.output
+        output.add_number(22 + len(body) + len(properties), 4)
+        output.add_number(0, 8)
+        output.add_number(flag, 4)
+        output.add_number(len(body), 4)
+        output.add(body)
+        output.add_number(len(properties), 2)
+        output.add(properties)
+
+
+def encode_batch(items: Iterable[Item]) -> bytes:
+    writer = ItemWriter()
+    for flag, body, properties in items:
+        writer.add(flag, body, properties)
+    return writer.output.take()
 
 
 def decode_batch(batch: bytes) -> list[Item]:

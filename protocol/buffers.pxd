@@ -37,6 +37,9 @@ cdef class Builder:
     cpdef void add(self, bytes data)
     cpdef void add_from(self, Bytes source, Py_ssize_t start, Py_ssize_t end)
     cpdef void add_number(self, int64_t value, int width)
+    @cython.locals(size=int, rest=uint64_t, limit=uint64_t)
+    cpdef void add_decimal(self, int64_t value)
+    cpdef void add_hex(self, int64_t value)
     cpdef void set_number(self, Py_ssize_t at, int64_t value, int width)
     cpdef int64_t crc_from(self, Py_ssize_t start) except -1
     cpdef bytes take(self)

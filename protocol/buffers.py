@@ -161,13 +161,41 @@ class Builder:
             self._data += (value & _MASKS[width]).to_bytes(width)
             self.size += width
 
+    def add_decimal(self, value: int) -> None:
+        """As text."""
+        if cython.compiled:
+            if value < 0:
+                self.add(b"-")
+            rest = cython.cast(cython.ulonglong, abs(value))
+            size, limit = 1, 10
+            while size < 19 and rest >= limit:
+                size, limit = size + 1, limit * 10
+            target = self._extend(size)
+            for index in range(size):
+                target[size - 1 - index] = 48 + rest % 10
+                rest //= 10
+        else:
+            self.add(b"%d" % value)
+
+    def add_hex(self, value: int) -> None:
+        """As 16 digits in upper case. It is not negative."""
+        if cython.compiled:
+            target = self._extend(16)
+            for index in range(16):
+                digit = value >> (60 - 4 * index) & 15
+                target[index] = digit + (48 if digit < 10 else 55)
+        else:
+            self.add(b"%016X" % value)
+
     def set_number(self, at: int, value: int, width: int) -> None:
         """Fill in a length that was not known when its place was added."""
         if not 0 <= at <= self.size - width:
             raise IndexError("a number lies outside its buffer")
-        for index in range(width):
-            (self._start if cython.compiled else self._data)[at + width - 1 - index] = value & 0xFF
-            value >>= 8
+        if cython.compiled:
+            for index in range(width):
+                self._start[at + index] = value >> 8 * (width - 1 - index) & 0xFF
+        else:
+            self._data[at : at + width] = (value & _MASKS[width]).to_bytes(width)
 
     def crc_from(self, start: int) -> int:
         if not 0 <= start <= self.size:

@@ -4,16 +4,16 @@ A frame is: length of the rest (4), header type (1), header length (3), header, 
 The header is JSON or binary. A response uses the form that its request used.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from struct import Struct
-from struct import error as StructError
 from typing import Annotated, Any
 
 import msgspec
 import orjson
 
+from kerolox.protocol.buffers import Bytes
 from kerolox.protocol.errors import ProtocolError
+from kerolox.protocol.frame_writer import VERSION as VERSION
+from kerolox.protocol.frame_writer import FrameWriter
 
 MAX_FRAME_BYTES = 16 * 1024 * 1024
 MAX_HEADER_BYTES = 512 * 1024  # The largest legal properties, with every byte escaped, take 192 KiB.
@@ -21,10 +21,8 @@ MAX_HEADER_BYTES = 512 * 1024  # The largest legal properties, with every byte e
 RESPONSE = 1
 ONE_WAY = 2
 
-# RocketMQ 5.5.0. Java clients withhold features from a broker that reports an old version.
-VERSION = 513
-
-_JSON, _BINARY = 0, 1
+_BINARY = 1  # The header type. JSON is 0.
+_PREFIX = Struct(">II")
 # A binary header gives the place in this list.
 LANGUAGES = (
     "JAVA", "CPP", "DOTNET", "PYTHON", "DELPHI", "ERLANG", "RUBY", "OTHER", "HTTP", "GO", "PHP", "OMS",
@@ -32,12 +30,30 @@ LANGUAGES = (
 )  # fmt: skip
 _LANGUAGE_NUMBERS = {name: number for number, name in enumerate(LANGUAGES)}
 _LANGUAGE_NAMES = dict(enumerate(LANGUAGES))
-_PREFIX = Struct(">II")
-_BINARY_HEAD = Struct(">hBhiiI")
-_U16 = Struct(">H")
-_U32 = Struct(">I")
 
 _Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
+
+
+class Command(msgspec.Struct, gc=False):
+    """A request or a response. `opaque` pairs the two."""
+
+    code: int
+    fields: dict[str, str] = {}
+    body: bytes = b""
+    opaque: int = 0
+    flag: int = 0
+    remark: str = ""
+    version: int = VERSION
+    binary: bool = False
+    language: str = "PYTHON"  # Of the client that wrote it, also when a node passes it on.
+
+    def reply(
+        self, code: int, fields: dict[str, str] | None = None, body: bytes = b"", remark: str = ""
+    ) -> "Command":
+        return Command(code, fields or {}, body, self.opaque, RESPONSE, remark, VERSION, self.binary)
+
+    def encode(self) -> bytes:
+        return (_binary_head(self) if self.binary else _json_head(self)) + self.body
 
 
 class _JsonHeader(msgspec.Struct, gc=False, rename={"fields": "extFields"}):
@@ -66,37 +82,6 @@ _parse_header = msgspec.json.Decoder(_JsonHeader).decode
 _format_header = msgspec.json.Encoder().encode
 
 
-@dataclass(slots=True)
-class Command:
-    """A request or a response. `opaque` pairs the two."""
-
-    code: int
-    fields: dict[str, str] = field(default_factory=dict)
-    body: bytes = b""
-    opaque: int = 0
-    flag: int = 0
-    remark: str = ""
-    version: int = VERSION
-    binary: bool = False
-    language: str = "PYTHON"  # Of the client that wrote it, also when a node passes it on.
-
-    def reply(
-        self, code: int, fields: dict[str, str] | None = None, body: bytes = b"", remark: str = ""
-    ) -> "Command":
-        return Command(code, fields or {}, body, self.opaque, RESPONSE, remark, VERSION, self.binary)
-
-    def encode(self) -> bytes:
-        if self.binary:
-            header, kind = _encode_binary_header(self), _BINARY
-        else:
-            members = _OwnJsonHeader(
-                self.code, self.fields, self.flag, self.language, self.opaque, self.version, self.remark
-            )
-            header, kind = _format_header(members), _JSON
-        size = len(header)
-        return b"".join((_PREFIX.pack(4 + size + len(self.body), kind << 24 | size), header, self.body))
-
-
 class FrameReader:
     """Collects a connection's bytes, and returns every command that they complete."""
 
@@ -108,23 +93,20 @@ class FrameReader:
     def buffered_bytes(self) -> int:
         return len(self._partial)
 
-    def feed(self, data: bytes, take: Callable[[bytes], int] | None = None) -> list[Command]:
-        """After a ProtocolError the stream has lost its framing, and must be closed.
-
-        `take` may deal with the first frames by itself, and returns their size.
-        """
+    def feed(self, received: bytes) -> list[Command]:
+        """After a ProtocolError the stream has lost its framing, and must be closed."""
         if self._partial:
-            self._partial += data
+            self._partial += received
             if len(self._partial) < self._needed:
                 return []
-            data = bytes(self._partial)
-            self._partial = bytearray()
+            data, self._partial = Bytes(self._partial), bytearray()
+        else:
+            data = Bytes(received)
         commands = []
-        position, available = take(data) if take else 0, len(data)
-        self._needed = _PREFIX.size
-        while position + 8 <= available:
-            length, mark = _PREFIX.unpack_from(data, position)
-            kind, header_size = mark >> 24, mark & 0xFFFFFF
+        position, self._needed = 0, 8
+        while position + 8 <= data.size:
+            length, kind = data.read_uint(position, 4), data.byte(position + 4)
+            header_size = data.read_uint(position + 5, 3)
             if length > MAX_FRAME_BYTES or header_size > MAX_HEADER_BYTES:
                 raise ProtocolError(
                     f"a frame of {length:,} bytes with a header of {header_size:,} is over the limits "
@@ -133,15 +115,15 @@ class FrameReader:
             if kind > _BINARY or header_size + 4 > length:
                 raise ProtocolError("a frame's header type or length is impossible")
             end = position + 4 + length
-            if end > available:
+            if end > data.size:
                 self._needed = 4 + length
                 break
             body_start = position + 8 + header_size
-            decode = _decode_binary if kind else _decode_json
-            commands.append(decode(data[position + 8 : body_start], data[body_start:end]))
+            header, body = data.cut(position + 8, body_start), data.cut(body_start, end)
+            commands.append(_decode_binary(header, body) if kind else _decode_json(header, body))
             position = end
-        if position < available:
-            self._partial += memoryview(data)[position:]
+        if position < data.size:
+            self._partial += data.cut(position, data.size)
         return commands
 
 
@@ -150,9 +132,10 @@ def _decode_json(header: bytes, body: bytes) -> Command:
         members = _parse_header(header)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
         return _decode_odd_json(header, body)
+    language = members.language
     return Command(
         members.code, members.fields, body, members.opaque, members.flag, members.remark, members.version,
-        False, members.language if members.language in _LANGUAGE_NUMBERS else "OTHER",
+        False, language if language in _LANGUAGE_NUMBERS else "OTHER",
     )  # fmt: skip
 
 
@@ -179,36 +162,48 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else orjson.dumps(value).decode()
 
 
+def _json_head(command: Command) -> bytes:
+    members = _OwnJsonHeader(
+        command.code, command.fields, command.flag, command.language, command.opaque, command.version,
+        command.remark,
+    )  # fmt: skip
+    header = _format_header(members)
+    return _PREFIX.pack(4 + len(header) + len(command.body), len(header)) + header
+
+
 def _decode_binary(header: bytes, body: bytes) -> Command:
+    """Code (2), language (1), version (2), opaque (4), flag (4); remark and fields, behind their sizes."""
+    data, fields = Bytes(header), {}
     try:
-        code, language, version, opaque, flag, remark_size = _BINARY_HEAD.unpack_from(header)
-        position = _BINARY_HEAD.size + remark_size
-        remark = header[_BINARY_HEAD.size : position].decode()
-        end = position + 4 + _U32.unpack_from(header, position)[0]
+        position = 17 + data.read_uint(13, 4)
+        remark = data.text(17, position)
+        end = position + 4 + data.read_uint(position, 4)
         position += 4
-        fields = {}
         while position < end:
-            name_end = position + 2 + _U16.unpack_from(header, position)[0]
-            value_end = name_end + 4 + _U32.unpack_from(header, name_end)[0]
-            fields[header[position + 2 : name_end].decode()] = header[name_end + 4 : value_end].decode()
+            name_end = position + 2 + data.read_uint(position, 2)
+            value_end = name_end + 4 + data.read_uint(name_end, 4)
+            fields[data.text(position + 2, name_end)] = data.text(name_end + 4, value_end)
             position = value_end
-    except (StructError, UnicodeDecodeError) as fault:
+    except (IndexError, UnicodeDecodeError) as fault:
         raise ProtocolError(f"a frame's binary header is cut short or not UTF-8 ({fault})") from None
-    if position != end or end > len(header):
+    if position != end:
         raise ProtocolError("a frame's binary header has fields that overrun it")
-    return Command(
-        code, fields, body, opaque, flag, remark, version, True, _LANGUAGE_NAMES.get(language, "OTHER")
+    code, opaque, flag, version = (
+        data.read_int(0, 2),
+        data.read_int(5, 4),
+        data.read_int(9, 4),
+        data.read_int(3, 2),
     )
+    language = _LANGUAGE_NAMES.get(data.byte(2), "OTHER")
+    return Command(code, fields, body, opaque, flag, remark, version, True, language)
 
 
-def _encode_binary_header(command: Command) -> bytes:
-    parts: list[bytes] = []
+def _binary_head(command: Command) -> bytes:
+    writer, language = FrameWriter(), _LANGUAGE_NUMBERS[command.language]
+    writer.begin_binary(
+        command.code, language, command.version, command.opaque, command.flag, command.remark.encode()
+    )
     for name, value in command.fields.items():
-        name_bytes, value_bytes = name.encode(), value.encode()
-        parts += (_U16.pack(len(name_bytes)), name_bytes, _U32.pack(len(value_bytes)), value_bytes)
-    fields, remark = b"".join(parts), command.remark.encode()
-    language = _LANGUAGE_NUMBERS[command.language]
-    head = _BINARY_HEAD.pack(
-        command.code, language, command.version, command.opaque, command.flag, len(remark)
-    )
-    return b"".join((head, remark, _U32.pack(len(fields)), fields))
+        writer.add_text(name.encode(), value)
+    writer.end(len(command.body))
+    return writer.output.take()

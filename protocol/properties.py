@@ -10,13 +10,17 @@ CHECKSUM = "__CRC32#"
 
 def encode_properties(properties: Mapping[str, str]) -> bytes:
     """The caller has made sure that no name or value holds a separator."""
-    return "".join(f"{name}\x01{value}\x02" for name, value in properties.items()).encode()
+    return "".join([f"{name}\x01{value}\x02" for name, value in properties.items()]).encode()
 
 
 def decode_properties(data: bytes) -> dict[str, str]:
     """As in RocketMQ, the last separator is optional, empty pairs vanish, and the last of a name wins."""
-    pairs = (pair.partition("\x01") for pair in data.decode(errors="replace").split("\x02"))
-    return {name: value for name, _, value in pairs if name and value}
+    properties = {}
+    for pair in data.decode("utf-8", "replace").split("\x02"):
+        at = pair.find("\x01")
+        if 0 < at < len(pair) - 1:
+            properties[pair[:at]] = pair[at + 1 :]
+    return properties
 
 
 def without_property(data: bytes, name: str) -> bytes:

@@ -5,7 +5,7 @@ some bytes, and only TLS keeps an onlooker from sending them again, or as anothe
 """
 
 import hmac
-from base64 import b64encode
+from binascii import b2a_base64
 
 from kerolox.protocol.frames import Command
 
@@ -18,22 +18,28 @@ UNSIGNED = "signature_required"
 BADLY_SIGNED = "bad_signature"
 
 
+class SecretKey:
+    """Prepared once, which halves the cost of each signature."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._keyed = hmac.new(secret, digestmod="sha1")
+
+    def has_signed(self, request: Command) -> bool:
+        shown = request.fields.get(SIGNATURE, "").encode()
+        if hmac.compare_digest(shown, self.signature(request, (SIGNATURE,))):
+            return True
+        # Java signs its optional security token and Go does not. Nothing here reads one.
+        return _SECURITY_TOKEN in request.fields and hmac.compare_digest(
+            shown, self.signature(request, (SIGNATURE, _SECURITY_TOKEN))
+        )
+
+    def signature(self, request: Command, left_out: tuple[str, ...]) -> bytes:
+        fields, digest = request.fields, self._keyed.copy()
+        digest.update("".join([fields[name] for name in sorted(fields) if name not in left_out]).encode())
+        digest.update(request.body)
+        return b2a_base64(digest.digest(), newline=False)
+
+
 def sign(request: Command, access_key: str, secret_key: bytes) -> None:
     request.fields[ACCESS_KEY] = access_key
-    request.fields[SIGNATURE] = _signature(request, secret_key, (SIGNATURE,)).decode()
-
-
-def is_signed_with(request: Command, secret_key: bytes) -> bool:
-    shown = request.fields.get(SIGNATURE, "").encode()
-    if hmac.compare_digest(shown, _signature(request, secret_key, (SIGNATURE,))):
-        return True
-    # Java signs its optional security token and Go does not. Nothing here reads one.
-    return _SECURITY_TOKEN in request.fields and hmac.compare_digest(
-        shown, _signature(request, secret_key, (SIGNATURE, _SECURITY_TOKEN))
-    )
-
-
-def _signature(request: Command, secret_key: bytes, left_out: tuple[str, ...]) -> bytes:
-    fields = request.fields
-    values = "".join([fields[name] for name in sorted(fields) if name not in left_out])
-    return b64encode(hmac.digest(secret_key, values.encode() + request.body, "sha1"))
+    request.fields[SIGNATURE] = SecretKey(secret_key).signature(request, (SIGNATURE,)).decode()

@@ -85,15 +85,16 @@ class Appender:
             call.shed()
             self._changes.append((writer.end, call, result))
 
-    def answer_sends(self, end: int, call: Call, results: list[Any], messages: int) -> None:
-        """Once the log is as safe up to `end` as the settings ask. Some of the results may be refusals."""
+    def answer_sends(self, writer: Writer, call: Call, results: list[Any], messages: int) -> None:
+        """Once all that is staged is as safe as the settings ask. Some of the results may be refusals."""
         if call.one_way or not messages:
             self._counters.sent_messages += messages
             call.answer(results)
         else:
             call.shed()
-            self._sends.append((end, call, results, messages))
+            self._sends.append((writer.end, call, results, messages))
             self._waiting_sends += len(results)
+            writer.write_if_idle()
 
     def release(self) -> None:
         sends, changes, counters = self._sends, self._changes, self._counters

@@ -7,37 +7,29 @@ from msgspec import Struct
 from kerolox.node.broker.access import User
 from kerolox.node.broker.appender import Appender, disk_full
 from kerolox.node.broker.call import Call, Handled, Handlers, Write
-from kerolox.node.broker.due_times import DELAY, IS_HALF, TIMERS
 from kerolox.node.broker.errors import IllegalMessage, Malformed, NotYet, Refusal, TooLarge, as_refusal
 from kerolox.node.broker.light_queues import check_light_queues, named_light_queues, reserve_light_queues
 from kerolox.node.broker.scheduled_sends import ScheduledSends
+from kerolox.node.broker.send_items import PropertyScan, batched, cannot_wait, cleaned, cleaned_batch, stamped
 from kerolox.node.broker.topics import Catalog, Topic, no_such_queue, not_permitted
-from kerolox.protocol.batch import decode_batch
-from kerolox.protocol.errors import ProtocolError
+from kerolox.protocol.batch import ItemWriter, decode_batch
 from kerolox.protocol.flags import INNER_BATCH_MASK, MULTI_TAG, PERM_WRITE, TRANSACTION_MASK
-from kerolox.protocol.limits import MAX_BODY_BYTES, MAX_PROPERTIES_BYTES, REGION, RETRY_PREFIX
+from kerolox.protocol.light_queues import MULTI_DISPATCH
+from kerolox.protocol.limits import MAX_BODY_BYTES, REGION, RETRY_PREFIX
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.properties import (
-    CHECKSUM,
     UNIQUE_KEY,
     decode_properties,
     encode_properties,
-    without_property,
 )
 from kerolox.protocol.record import record_size
-from kerolox.protocol.record_layout import BLANK_BYTES, CHECKSUM_BYTES
+from kerolox.protocol.record_layout import BLANK_BYTES
 from kerolox.replication.ha.master import Master
-from kerolox.store import DiskFull, RecordTooLarge, Writer
+from kerolox.store import DiskFull, RecordTooLarge
 from kerolox.store.host import Host
 from kerolox.store.log.light_queues import LIGHT_MARK
-from kerolox.store.log.parked_records import PARKED, SOURCE, Message
-
-MAX_BATCH_MESSAGES = 8192  # The response lists their ids in its header, which has a limit too.
-
-_MAX_PROPERTIES_BYTES = MAX_PROPERTIES_BYTES - CHECKSUM_BYTES
-_UNIQUE_KEY = f"\x02{UNIQUE_KEY}\x01"
-_BROKERS_OWN = (CHECKSUM, "POP_CK", PARKED, SOURCE)  # A client may have copied them from a message.
-_WAITS = (DELAY, *TIMERS, "TIMER_DEL_UNIQKEY", IS_HALF)
+from kerolox.store.log.parked_records import Message
+from kerolox.store.log.writer import Writer
 
 
 class Send(Struct, gc=False):
@@ -61,7 +53,9 @@ class Send(Struct, gc=False):
         user.require_write(self.topic)
         carrier = self.body if self.is_batch else self.properties
         if carrier.find(LIGHT_MARK) >= 0 and not self.topic.startswith(RETRY_PREFIX):
-            each = [item[2] for item in _batch_items(self)] if self.is_batch else [self.properties]
+            if self.is_batch:
+                PropertyScan().read_batch(self.body)
+            each = [item[2] for item in decode_batch(self.body)] if self.is_batch else [self.properties]
             for properties in each:
                 for name in named_light_queues(properties):
                     user.require_write(name)
@@ -109,6 +103,8 @@ class Sends:
         self._store_host = store_host
         self._host = host
         self._stamp = encode_properties({"MSG_REGION": REGION, "TRACE_ON": "true", "CLUSTER": cluster})
+        self._scan = PropertyScan()
+        self._item = ItemWriter()
         self._unique_prefix = host.random_id().upper()
         self._unique_count = 0
         self._next_queue = 0
@@ -116,9 +112,12 @@ class Sends:
     def send(self, request: SendMessages, call: Call) -> Handled:
         writer, born_host, messages = self._writer(), call.caller.born_host, 0
         results: list[Receipt | Refusal] = []
+        name, stored = "", None
         for send in request.sends:
             try:
-                receipt = self._stage(writer, send, born_host)
+                if stored is None or send.topic != name:
+                    name, stored = send.topic, self._catalog.stored(writer.state, send.topic)
+                receipt = self._stage(writer, send, stored, born_host)
             except Exception as error:
                 refusal = self._appender.unless_in_doubt(as_refusal(error))
                 if isinstance(refusal, NotYet) and not messages:
@@ -127,12 +126,13 @@ class Sends:
             else:
                 results.append(receipt)
                 messages += len(receipt.log_offsets)
-        self._appender.answer_sends(writer.end, call, results, messages)
+        self._appender.answer_sends(writer, call, results, messages)
         return Handled.LATER
 
     def store(self, send: Send, born_host: bytes) -> Receipt:
         """For another write that stores a message."""
-        return self._stage(self._writer(), send, born_host)
+        writer = self._writer()
+        return self._stage(writer, send, self._catalog.stored(writer.state, send.topic), born_host)
 
     def _writer(self) -> Writer:
         writer = self._appender.writer()
@@ -140,71 +140,63 @@ class Sends:
             raise disk_full(self._master.full_slaves[0])
         return writer
 
-    def _stage(self, writer: Writer, send: Send, born_host: bytes) -> Receipt:
-        name, queue_id, sys_flag = send.topic, send.queue_id, send.sys_flag
-        if not 0 < len(send.body) <= MAX_BODY_BYTES:
-            raise _bad_body(len(send.body))
+    def _stage(self, writer: Writer, send: Send, stored: Topic | None, born_host: bytes) -> Receipt:
+        name, queue_id, sys_flag, body = send.topic, send.queue_id, send.sys_flag, send.body
+        if not 0 < len(body) <= MAX_BODY_BYTES:
+            raise _bad_body(len(body))
         if sys_flag & INNER_BATCH_MASK:
             raise IllegalMessage("not_served", "Kerolox does not serve inner batches", "Send a plain message")
-        new, topic = None, self._catalog.stored(writer.state, name)
-        if topic is None:
-            new = topic = self._catalog.for_first_send(
-                writer.state, name, send.template, send.template_queues
-            )
+        topic = stored or self._catalog.for_first_send(
+            writer.state, name, send.template, send.template_queues
+        )
         if not topic["perm"] & PERM_WRITE:
             raise not_permitted(name, "sending")
         if not 0 <= queue_id < topic["writeQueueNums"]:
             queue_id = self._other_queue(name, topic, queue_id)
         if topic["topicFilterType"] == "MULTI_TAG":
             sys_flag |= MULTI_TAG
+        properties, stamp = send.properties, self._stamp
+        unique_key = self._scan.read(properties)
+        if not (unique_key or send.is_batch):
+            unique_key = self._new_unique_key()
+            stamp += encode_properties({UNIQUE_KEY: unique_key})
         try:
-            stage = self._stage_batch if send.is_batch else self._stage_one
-            return stage(writer, send, queue_id, sys_flag, born_host, new)
+            if send.is_batch:
+                items = self._checked_batch(writer, send)
+            elif self._scan.is_special or sys_flag & TRANSACTION_MASK or name.startswith(RETRY_PREFIX):
+                check_light_queues(writer, [properties])
+                message = Message(
+                    name, queue_id, send.flag, sys_flag, send.born_ms, born_host, send.reconsume_times,
+                    body, decode_properties(stamped(cleaned(properties), stamp)),
+                )  # fmt: skip
+                return self._schedule(writer, send, message, None if stored else topic)
+            else:
+                self._item.add(send.flag, body, stamped(properties, stamp))
+                items = self._item.output.take()
+            if not stored:
+                self._create(writer, name, topic, born_host, [item[1:] for item in decode_batch(items)])
+            log_offsets, queue_offset = writer.stage_items(
+                name, queue_id, sys_flag, send.born_ms, born_host, send.reconsume_times, items, False
+            )
         except DiskFull:
             raise disk_full("the master") from None
         except RecordTooLarge:
             raise self._too_large_for_segment() from None
-
-    def _stage_one(
-        self, writer: Writer, send: Send, queue_id: int, sys_flag: int, born_host: bytes, new: Topic | None
-    ) -> Receipt:
-        name, stamp, text = send.topic, self._stamp, send.properties.decode(errors="replace")
-        if not (unique_key := _unique_key_in(text)):
-            unique_key = self._new_unique_key()
-            stamp += encode_properties({UNIQUE_KEY: unique_key})
-        if _looks_special(text) or sys_flag & TRANSACTION_MASK or name.startswith(RETRY_PREFIX):
-            check_light_queues(writer, [send.properties])
-            message = Message(
-                name, queue_id, send.flag, sys_flag, send.born_ms, born_host, send.reconsume_times,
-                send.body, decode_properties(_stamped(_cleaned(send.properties), stamp)),
-            )  # fmt: skip
-            return self._schedule(writer, send, message, new)
-        properties = _stamped(send.properties, stamp)
-        if new:
-            self._create(writer, name, new, born_host, [(send.body, properties)])
-        log_offset, queue_offset = writer.stage(
-            name, queue_id, send.flag, sys_flag, send.born_ms, born_host, send.reconsume_times,
-            send.body, properties,
-        )  # fmt: skip
-        return Receipt(self._store_host, (log_offset,), queue_id, queue_offset, unique_key)
-
-    def _stage_batch(
-        self, writer: Writer, send: Send, queue_id: int, sys_flag: int, born_host: bytes, new: Topic | None
-    ) -> Receipt:
-        if sys_flag & TRANSACTION_MASK:
-            raise _cannot_wait()
-        _batched_properties(send.properties)  # Never stored, but the receipt repeats its key.
-        items = _batch_items(send)
-        if not _are_plain([item[2] for item in items]):
-            items = [(flag, body, _batched_properties(rest)) for flag, body, rest in items]
-            check_light_queues(writer, [item[2] for item in items])
-        if new:
-            self._create(writer, send.topic, new, born_host, [item[1:] for item in items])
-        log_offsets, queue_offset = writer.stage_batch(
-            send.topic, queue_id, sys_flag, send.born_ms, born_host, send.reconsume_times, items
-        )
-        unique_key = _unique_key_in(send.properties.decode(errors="replace"))
         return Receipt(self._store_host, log_offsets, queue_id, queue_offset, unique_key)
+
+    def _checked_batch(self, writer: Writer, send: Send) -> bytes:
+        if send.sys_flag & TRANSACTION_MASK:
+            raise cannot_wait()
+        # The send's own properties are never stored, but the receipt repeats their key.
+        stamped(batched(send.properties) if self._scan.is_special else send.properties, b"")
+        if send.topic.startswith(RETRY_PREFIX):
+            raise IllegalMessage("bad_batch", "a retry topic takes no batches", "Send singly")
+        self._scan.read_batch(send.body)
+        if not self._scan.is_special:
+            return send.body
+        items = cleaned_batch(send.body)
+        check_light_queues(writer, [item[2] for item in decode_batch(items)])
+        return items
 
     def _schedule(self, writer: Writer, send: Send, message: Message, new: Topic | None) -> Receipt:
         """It may be a timer, a retry or a half message, and so wait before it is delivered."""
@@ -212,7 +204,7 @@ class Sends:
         if new:
             stored = (message.body, encode_properties(message.properties))
             self._create(writer, message.topic, new, message.born_host, [stored])
-        if plan.due and not message.topic.startswith(RETRY_PREFIX):
+        if plan.due and MULTI_DISPATCH in message.properties and not message.topic.startswith(RETRY_PREFIX):
             reserve_light_queues(writer, message.properties)
         log_offset, queue_id, queue_offset, handle = self._scheduled.store(plan)
         return Receipt(self._store_host, (log_offset,), queue_id, queue_offset, message.unique_key, handle)
@@ -248,80 +240,8 @@ class Sends:
         return TooLarge("too_large", cause, "Send smaller messages or batches")
 
 
-def _batch_items(send: Send) -> list[tuple[int, bytes, bytes]]:
-    if send.topic.startswith(RETRY_PREFIX):
-        raise IllegalMessage("bad_batch", "a retry topic takes no batches", "Send singly")
-    try:
-        items = decode_batch(send.body)
-    except ProtocolError as fault:
-        raise IllegalMessage("bad_batch", str(fault), "Check how it is encoded") from None
-    if len(items) > MAX_BATCH_MESSAGES:
-        remedy = f"Send at most {MAX_BATCH_MESSAGES:,} at once"
-        raise TooLarge("too_large", f"the batch has {len(items):,} messages", remedy)
-    return items
-
-
-def _unique_key_in(properties: str) -> str:
-    return f"\x02{properties}".rpartition(_UNIQUE_KEY)[2].partition("\x02")[0]
-
-
-def _looks_special(properties: str) -> bool:
-    """A cheap first look, for properties that need a careful second one. It is quicker than one pattern."""
-    return (
-        "DELAY\x01" in properties
-        or "TIMER_DEL" in properties
-        or "TRAN_MSG\x01" in properties
-        or "POP_CK\x01" in properties
-        or "__CRC32#" in properties
-        or "INNER_MULTI_DISPATCH\x01" in properties
-        or "KEROLOX_" in properties
-    )
-
-
-def _are_plain(batch: list[bytes]) -> bool:
-    """Whether `_batched_properties` would leave each as it is."""
-    are_closed = {properties[-1:] for properties in batch} <= {b"\x02", b""}
-    return (
-        are_closed
-        and max(map(len, batch)) <= _MAX_PROPERTIES_BYTES
-        and not _looks_special(b"".join(batch).decode("latin-1"))
-    )
-
-
-def _batched_properties(properties: bytes) -> bytes:
-    if _looks_special(properties.decode("latin-1")):
-        decoded = decode_properties(properties)
-        if any(decoded.get(name, "0") not in ("0", "false") for name in _WAITS):
-            raise _cannot_wait()
-        properties = _cleaned(properties)
-    return _stamped(properties, b"")
-
-
-def _cleaned(properties: bytes) -> bytes:
-    for name in _BROKERS_OWN:
-        if name.encode() in properties:
-            properties = without_property(properties, name)
-    return properties
-
-
-def _stamped(properties: bytes, stamp: bytes) -> bytes:
-    if properties and properties[-1] != 2:
-        properties += b"\x02"
-    if len(properties) + len(stamp) > _MAX_PROPERTIES_BYTES:
-        cause = f"the message's properties take {len(properties):,} bytes"
-        remedy = f"Keep them within {_MAX_PROPERTIES_BYTES - len(stamp):,}"
-        raise TooLarge("too_large", cause, remedy)
-    return properties + stamp
-
-
 def _bad_body(size: int) -> Refusal:
     if size == 0:
         return Malformed("empty_body", "the message has no body", "Send at least one byte")
     cause, remedy = f"the body has {size:,} bytes", f"Keep a message or a batch within {MAX_BODY_BYTES:,}"
     return TooLarge("too_large", cause, remedy)
-
-
-def _cannot_wait() -> Refusal:
-    """To store them as ordinary messages would deliver them early, or uncommitted."""
-    cause = "a batch cannot hold delayed, timed or transactional messages"
-    return IllegalMessage("bad_batch", cause, "Send them singly")

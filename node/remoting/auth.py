@@ -18,12 +18,14 @@ from kerolox.node.config.rights import READER, Rights
 from kerolox.node.remoting.quirks import admit_unsigned
 from kerolox.protocol.address import Address
 from kerolox.protocol.frames import Command
-from kerolox.protocol.signature import ACCESS_KEY, BADLY_SIGNED, UNSIGNED, is_signed_with
+from kerolox.protocol.signature import ACCESS_KEY, BADLY_SIGNED, UNSIGNED, SecretKey
 
 log = logging.getLogger("kerolox.node")
 
 MAX_LOGGED_REFUSALS = 256  # In each LOG_PERIOD_S, and each of them once.
 LOG_PERIOD_S = 3600
+
+_NO_KEY = SecretKey(b"")
 
 R = TypeVar("R", bound=Request[Any] | Send)
 
@@ -34,7 +36,7 @@ class Guard:
             name: User(name, Rights(user.read, user.write, user.admin, user.groups))
             for name, user in users.items()
         }
-        self._keys = {name: secret.encode() for name, secret in secrets.items()}
+        self._keys = {name: SecretKey(secret.encode()) for name, secret in secrets.items()}
         self._logged: set[tuple[str, str]] = set()
         self._log_period = 0
 
@@ -59,7 +61,7 @@ class Guard:
             remedy = "Give the client an access key and its secret key"
             raise AccessDenied(UNSIGNED, "the request is not signed", remedy)
         # An unknown name takes as long as a known one. It is never quoted: it may be a misplaced secret.
-        is_signed = is_signed_with(frame, self._keys.get(name, b""))
+        is_signed = self._keys.get(name, _NO_KEY).has_signed(frame)
         if not (is_signed and name in self._users):
             cause, remedy = "the access key or its secret key is wrong", "Check both against [users]"
             raise AccessDenied(BADLY_SIGNED, cause, remedy)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from kerolox.node.broker.request_reply import PushReply, RelayReply, Reply
 from kerolox.node.remoting.codec import OPERATE, OPERATION, Codec, LinkCodec, PushCodec, is_true, ok
-from kerolox.node.remoting.sends import read_send, receipt_frame, send_frame
+from kerolox.node.remoting.sends import encode_receipts, read_send, send_frame
 from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.frames import Command, FrameReader
 
@@ -43,7 +43,7 @@ def _read_relay(frame: Command) -> RelayReply:
     return RelayReply(frame.fields["client"], PushReply(read_send(inner, compact=False), *hosts, store_ms))
 
 
-_REPLY = Codec(Reply, _read_reply, receipt_frame)
+_REPLY = Codec(Reply, _read_reply, lambda receipt, frame: encode_receipts([frame], [receipt]))
 _RELAYED = Codec(RelayReply, _read_relay, lambda taken, frame: ok(frame, taken=taken))
 
 CODECS: dict[int, Codec] = {RequestCode.SEND_REPLY_MESSAGE: _REPLY, RequestCode.SEND_REPLY_MESSAGE_V2: _REPLY}

@@ -1,18 +1,25 @@
 """Sends on the wire: frames to `Send`s, and receipts to frames. And the reverse, for a node's own sends."""
 
+from collections import deque
+from collections.abc import Callable
 from typing import cast
 
 from msgspec import Struct, defstruct, to_builtins
 from msgspec.structs import fields as attributes_of
 
 from kerolox.node.broker.call import Int32, Int64
+from kerolox.node.broker.errors import Refusal, as_refusal
 from kerolox.node.broker.sends import Receipt, Send
 from kerolox.node.remoting.codec import header
 from kerolox.protocol.codes import RequestCode
-from kerolox.protocol.frames import Command
+from kerolox.protocol.frame_writer import FrameWriter
+from kerolox.protocol.frames import ONE_WAY, RESPONSE, Command
 from kerolox.protocol.limits import REGION
 from kerolox.protocol.message_id import MessageId
 
+MAX_RUN_SENDS = 1024
+
+_REGION = REGION.encode()
 _LONG = int(RequestCode.SEND_MESSAGE)
 SEND_CODES = frozenset({_LONG, int(RequestCode.SEND_MESSAGE_V2), int(RequestCode.SEND_BATCH_MESSAGE)})
 
@@ -52,6 +59,77 @@ _read_long = header(_Header)
 _read_compact = header(cast(type[_Header], defstruct("_Compact", _same, gc=False, rename=_COMPACT_NAMES)))
 
 
+OnRefusal = Callable[[Command, Refusal], None]
+
+
+def replica_group_of(frame: Command) -> str | None:
+    fields = frame.fields
+    return fields.get("bname") or fields.get("n")  # The second is a compact send's.
+
+
+def take_sends(
+    inbox: deque[Command], read: Callable[[Command], Send], refuse: OnRefusal
+) -> tuple[list[Command], list[Send]]:
+    """Take the sends that follow one another and are for one replica group. They make one call."""
+    frames: list[Command] = []
+    sends: list[Send] = []
+    group = replica_group_of(inbox[0])
+    while inbox and len(sends) < MAX_RUN_SENDS:
+        frame = inbox[0]
+        if frame.code not in SEND_CODES or frame.flag & RESPONSE or replica_group_of(frame) != group:
+            break
+        inbox.popleft()
+        try:
+            sends.append(read(frame))
+        except Exception as error:
+            refuse(frame, as_refusal(error))
+        else:
+            frames.append(frame)
+    return frames, sends
+
+
+def encode_receipts(
+    frames: list[Command], results: list[Receipt | Refusal], refuse: OnRefusal | None = None
+) -> bytes:
+    """Refusals go to `refuse`."""
+    writer, host, host_hex = FrameWriter(), b"", b""
+    for place, receipt in enumerate(results):
+        frame = frames[place]
+        if not isinstance(receipt, Receipt):
+            cast(OnRefusal, refuse)(frame, receipt)
+        elif not frame.flag & ONE_WAY:
+            if receipt.store_host is not host:
+                host, host_hex = receipt.store_host, receipt.store_host.hex().upper().encode()
+            writer.begin_response(0, frame.opaque, frame.binary)
+            _add_receipt(writer, receipt, host_hex)
+            writer.end(0)
+    return writer.output.take()
+
+
+def _add_receipt(writer: FrameWriter, receipt: Receipt, host_hex: bytes) -> None:
+    writer.open_field(b"msgId")
+    for place, log_offset in enumerate(receipt.log_offsets):
+        if place:
+            writer.output.add(b",")
+        writer.output.add(host_hex)
+        writer.output.add_hex(log_offset)
+    writer.close_field()
+    writer.add_count(b"queueId", receipt.queue_id)
+    writer.add_count(b"queueOffset", receipt.queue_offset)
+    writer.add(b"MSG_REGION", _REGION)
+    writer.add(b"TRACE_ON", b"true")
+    if receipt.unique_key:
+        writer.add_text(b"transactionId", receipt.unique_key)
+    if receipt.recall_handle:
+        writer.add_text(b"recallHandle", receipt.recall_handle)
+
+
+def shed(frames: list[Command]) -> None:
+    """Keep only what their answers need."""
+    for frame in frames:
+        frame.fields, frame.body, frame.remark = {}, b"", ""
+
+
 def read_send(frame: Command, compact: bool | None = None) -> Send:
     """A header may hold both spellings, and only that of the frame's code counts."""
     given = (_read_compact if (frame.code != _LONG if compact is None else compact) else _read_long)(frame)
@@ -70,22 +148,6 @@ def read_send(frame: Command, compact: bool | None = None) -> Send:
         given.producer_group,
         given.max_reconsume_times,
     )
-
-
-def receipt_frame(receipt: Receipt, frame: Command) -> Command:
-    id_format = receipt.store_host.hex().upper() + "%016X"
-    fields = {
-        "msgId": ",".join([id_format] * len(receipt.log_offsets)) % tuple(receipt.log_offsets),
-        "queueId": str(receipt.queue_id),
-        "queueOffset": str(receipt.queue_offset),
-        "MSG_REGION": REGION,
-        "TRACE_ON": "true",
-    }
-    if receipt.unique_key:
-        fields["transactionId"] = receipt.unique_key
-    if receipt.recall_handle:
-        fields["recallHandle"] = receipt.recall_handle
-    return frame.reply(0, fields)
 
 
 def send_frame(send: Send) -> Command:

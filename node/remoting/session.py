@@ -7,9 +7,10 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar, cast
+
+from msgspec.structs import replace
 
 from kerolox.node.broker.call import ANSWER_WITHIN_S, Call, Push, Request
 from kerolox.node.broker.errors import Refusal, as_refusal, not_served
@@ -22,7 +23,14 @@ from kerolox.node.remoting.codec import OPERATE, OPERATE_ONCE, OPERATION, Codec
 from kerolox.node.remoting.errors import refusal_frame
 from kerolox.node.remoting.quirks import in_place_of_refusal
 from kerolox.node.remoting.requests import CODECS, OPERATIONS, PUSHES
-from kerolox.node.remoting.sends import SEND_CODES, read_send, receipt_frame
+from kerolox.node.remoting.sends import (
+    SEND_CODES,
+    encode_receipts,
+    read_send,
+    replica_group_of,
+    shed,
+    take_sends,
+)
 from kerolox.protocol.address import Address
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import ONE_WAY, RESPONSE, Command, FrameReader
@@ -31,7 +39,6 @@ log = logging.getLogger("kerolox.node")
 
 MAX_OUTPUT_BYTES = 256 * 1024  # Gathered for one write.
 MAX_PARTIAL_BYTES = 512 * 1024 * 1024  # Of frames that have begun to arrive, on all connections together.
-MAX_RUN_SENDS = 1024
 
 A = TypeVar("A")
 
@@ -76,7 +83,7 @@ class FrameCall(Call):
     ) -> None:
         first = frames[0]
         one_way = bool(first.flag & ONE_WAY) and all(frame.flag & ONE_WAY for frame in frames)
-        Call.__init__(self, session, request, deadline, one_way, _replica_group(first))
+        Call.__init__(self, session, request, deadline, one_way, replica_group_of(first))
         self.frames = frames
         self.codec = codec
 
@@ -92,8 +99,7 @@ class FrameCall(Call):
 
     def shed(self) -> None:
         Call.shed(self)
-        for frame in self.frames:
-            frame.fields, frame.body, frame.remark = {}, b"", ""
+        shed(self.frames)
 
     def replay(self) -> Call:
         frames = [replace(frame, flag=ONE_WAY, remark="") for frame in self.frames]
@@ -114,14 +120,12 @@ class FrameCall(Call):
             for frame in frames:
                 session.refuse(frame, result, self.writes)
         elif self.codec is None:
-            for frame, receipt in zip(frames, result, strict=True):
-                if isinstance(receipt, Refusal):
-                    session.refuse(frame, receipt, True)
-                elif not frame.flag & ONE_WAY:
-                    session.send(receipt_frame(receipt, frame))
+            session.write(encode_receipts(frames, result, session.refuse_write))
+            session.flush()
         elif not self.one_way:
             try:
-                session.send(self.codec.answer(result, frames[0]))
+                answer = self.codec.answer(result, frames[0])
+                session.write(answer if isinstance(answer, bytes) else answer.encode())
             except Exception as error:
                 session.refuse(frames[0], as_refusal(error), self.writes)
 
@@ -162,10 +166,12 @@ class Session(Channel):
             self.abort(f"unfinished frames take over {MAX_PARTIAL_BYTES:,} bytes on this node")
 
     def send(self, command: Command) -> None:
+        self.write(command.encode())
+
+    def write(self, frames: bytes) -> None:
         """All that one turn of the loop sends goes out in one write."""
-        frame = command.encode()
-        self._output.append(frame)
-        self._output_bytes += len(frame)
+        self._output.append(frames)
+        self._output_bytes += len(frames)
         if self._output_bytes >= MAX_OUTPUT_BYTES:
             self.flush()
         elif not self._flush_is_due:
@@ -178,13 +184,18 @@ class Session(Channel):
             for_node = self.origin is Origin.PEER and self.born_host == NOWHERE
             self.send(refusal_frame(refusal, frame, writes=writes, for_node=for_node))
 
+    def refuse_write(self, frame: Command, refusal: Refusal) -> None:
+        self.refuse(frame, refusal, True)
+
     def flush(self) -> None:
         self._flush_is_due = False
         if output := self._output:
             self._output, self._output_bytes = [], 0
             if not self.closed:
-                with suppress(RuntimeError):  # uvloop's word for a loss that we have yet to hear of.
+                try:  # noqa: SIM105 (`suppress` costs as much as a small write.)
                     self._pipe.write(b"".join(output))
+                except RuntimeError:  # uvloop's word for a loss that we have yet to hear of.
+                    pass
 
     def tell(self, push: Push[None]) -> None:
         self.send(replace(PUSHES[type(push)].write(push), flag=ONE_WAY))
@@ -246,23 +257,14 @@ class Session(Channel):
             (self._pipe.resume_reading if self._reading else self._pipe.pause_reading)()
 
     def _take_sends(self, deadline: float) -> None:
-        """All that follow one another, and are for one replica group, make one call."""
-        inbox, guard, group = self._inbox, self._guard, _replica_group(self._inbox[0])
-        frames: list[Command] = []
-        sends: list[Send] = []
-        while inbox and len(sends) < MAX_RUN_SENDS:
-            frame = inbox[0]
-            if frame.code not in SEND_CODES or frame.flag & RESPONSE or _replica_group(frame) != group:
-                break
-            inbox.popleft()
-            try:
-                sends.append(guard.admit(frame, read_send, None, self) if guard else read_send(frame))
-            except Exception as error:
-                self.refuse(frame, as_refusal(error), True)
-            else:
-                frames.append(frame)
+        frames, sends = take_sends(
+            self._inbox, self._admit_send if self._guard else read_send, self.refuse_write
+        )
         if sends:
             self.submit(FrameCall(self, SendMessages(sends), deadline, frames, None))
+
+    def _admit_send(self, frame: Command) -> Send:
+        return cast(Guard, self._guard).admit(frame, read_send, None, self)
 
     def _take_request(self, frame: Command, deadline: float) -> None:
         codec, guard = CODECS.get(frame.code), self._guard
@@ -275,10 +277,6 @@ class Session(Channel):
             self.refuse(frame, as_refusal(error), codec is not None and codec.kind.writes is True)
         else:
             self.submit(FrameCall(self, request, deadline, [frame], codec))
-
-
-def _replica_group(frame: Command) -> str | None:
-    return frame.fields.get("bname") or frame.fields.get("n")  # The second is a compact send's.
 
 
 def _has_one_way(call: Call) -> bool:

@@ -72,7 +72,7 @@ class Message(NamedTuple):
         return self.properties.get(UNIQUE_KEY, "")
 
     def having(self, properties: Mapping[str, str]) -> "Message":
-        return self._replace(properties={**self.properties, **properties})
+        return Message(*self[:-1], {**self.properties, **properties})
 
     def without(self, *names: str) -> "Message":
         return self._replace(properties={k: v for k, v in self.properties.items() if k not in names})
@@ -105,7 +105,7 @@ def as_parked(message: Message, queue_id: int, ticket: int, kind: Kind, due_ms: 
         REAL_QUEUE: str(message.queue_id),
     }
     sys_flag = message.sys_flag & ~TRANSACTION_MASK
-    return message._replace(topic=PARKED_TOPIC, queue_id=queue_id, sys_flag=sys_flag, properties=properties)
+    return Message(PARKED_TOPIC, queue_id, message.flag, sys_flag, *message[4:-1], properties)
 
 
 def as_delivered(message: Message, ticket: int) -> Message:

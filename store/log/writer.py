@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from kerolox.protocol.batch import Item, ItemCursor, decode_batch, encode_batch
+from kerolox.protocol.batch import ItemCursor, decode_batch, encode_batch
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.limits import MAX_BODY_BYTES
 from kerolox.protocol.properties import encode_properties
@@ -133,20 +133,6 @@ class Writer:
         self._store_ms = max(self._store_ms, self._wall_ms())
         return self.stage(*message[:-1], encode_properties(message.properties), use_reserve)
 
-    def stage_batch(
-        self,
-        topic: str,
-        queue_id: int,
-        sys_flag: int,
-        born_ms: int,
-        born_host: bytes,
-        reconsume_times: int,
-        items: list[Item],
-    ) -> tuple[list[int], int]:
-        """Return the log offsets and the first queue offset. The records share one segment and one time."""
-        batch = encode_batch(items)
-        return self.stage_items(topic, queue_id, sys_flag, born_ms, born_host, reconsume_times, batch, False)
-
     def stage_changes(self, changes: Sequence[Change]) -> None:
         """Changes that fit one record take effect together. They may use the disk's reserve."""
         if any(isinstance(change, DropQueues) and change.topic == STATE_TOPIC for change in changes):
@@ -171,6 +157,12 @@ class Writer:
         if log_start is not None and (log_start > self.end or log_start % self._segments.size_bytes):
             raise StoreError(f"a trim to {log_start:,} would pass its snapshot, or split a segment")
         self._stage_operations(restated if log_start is None else [*restated, Trim(log_start)])
+
+    def write_if_idle(self) -> None:
+        """Start a commit now if none is under way, so that the disk works while more sends are read."""
+        if self._log.flusher.sync_started_at is None:
+            with suppress(StoreError):  # As in `_write_when_due`.
+                self._write()
 
     def close(self) -> None:
         """Write what is staged. Retention ends with this."""

@@ -1,9 +1,9 @@
 import asyncio
 from contextlib import aclosing
-from dataclasses import replace
 
 import orjson
 import pytest
+from msgspec.structs import replace
 
 from kerolox.client import InvalidArgument, NotStored, Refused, connect
 from kerolox.client.connection import Connection

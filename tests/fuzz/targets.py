@@ -1,12 +1,18 @@
 """What each parser must do with any bytes, and valid inputs for a fuzzer to start from."""
 
+import asyncio
 from array import array
+from collections import deque
 from contextlib import suppress
+from types import SimpleNamespace
 
 from zlib_ng.zlib_ng import crc32
 
-from kerolox.node.broker.errors import Refusal
+from kerolox.node.broker.errors import IllegalMessage, InternalError, Refusal
+from kerolox.node.broker.sends import SendMessages, Sends
+from kerolox.node.broker.topics import plain_topic
 from kerolox.node.remoting.consumers import read_heartbeat
+from kerolox.node.remoting.sends import encode_receipts, read_send, take_sends
 from kerolox.protocol.batch import decode_batch, encode_batch
 from kerolox.protocol.buffers import Bytes
 from kerolox.protocol.errors import ProtocolError
@@ -21,8 +27,11 @@ from kerolox.replication.controller.raft import messages as raft
 from kerolox.replication.controller.state import ClusterState, Election, GroupState, Proposal, Report
 from kerolox.replication.ha import messages as stream
 from kerolox.replication.ha.epochs import Epoch, LogShape, plan_alignment
-from kerolox.store import StoreError
+from kerolox.store import State, StoreError
+from kerolox.store.host import Host
 from kerolox.store.log.chunks import VOID, heads, intact_prefix
+from kerolox.store.log.segments import Segments
+from kerolox.store.log.writer import Writer
 from kerolox.store.views.gather import Gather
 from kerolox.store.views.index_links import count_used, empty_slots, fill_entries, linked, words_of
 from kerolox.store.views.parked_rows import NEVER, ROW_BYTES, ParkedTable
@@ -112,6 +121,46 @@ def check_frame(data):
             read_heartbeat(command)
 
 
+def check_send(data):
+    """From frames to records and receipts. Whatever is acknowledged is stored, intact, where its id says."""
+    with suppress(ProtocolError):
+        asyncio.run(_store_sends(deque(FrameReader().feed(data))))
+
+
+async def _store_sends(inbox):
+    chunks, answers, nothing = [], [], lambda *_, **__: None
+    space = SimpleNamespace(take=nothing, allocated=2**40, nearly_full=False)
+    log = SimpleNamespace(
+        space=space, segments=Segments(None, None, 2**30), end=0, check_writable=nothing, append=chunks.append
+    )
+    writer = Writer(log, {}, State(), 0, bytes(8), lambda: 1)
+    appender = SimpleNamespace(
+        writer=lambda: writer,
+        unless_in_doubt=lambda refusal: refusal,
+        answer_sends=lambda *given: answers.extend(given[2]),
+    )
+    catalog = SimpleNamespace(stored=lambda state, name: plain_topic(2))
+    scheduled = SimpleNamespace(plan=_refuse)
+    sends = Sends(SimpleNamespace(full_slaves=[]), appender, catalog, scheduled, "c", bytes(8), Host())
+    if not inbox:
+        return
+    frames, run = take_sends(inbox, read_send, nothing)
+    frames = [frame for frame, send in zip(frames, run, strict=True) if send.topic == "t"]
+    run = [send for send in run if send.topic == "t"]
+    sends.send(SendMessages(run), SimpleNamespace(caller=SimpleNamespace(born_host=bytes(8))))
+    writer.close()
+    assert not any(isinstance(answer, InternalError) for answer in answers)
+    stored = b"".join(chunk.data for chunk in chunks)
+    assert intact_prefix(stored, 0, 2**30).data == stored
+    receipts = FrameReader().feed(encode_receipts(frames, answers, nothing))
+    ids = {text for receipt in receipts for text in receipt.fields["msgId"].split(",")}
+    assert ids <= {str(record.id) for record in decode_records(stored)}
+
+
+def _refuse(*_):
+    raise IllegalMessage("bad_timer", "nothing waits here", "Send a plain message")
+
+
 def check_sql(data):
     text, _, properties = data.partition(b"\0")
     try:
@@ -158,6 +207,7 @@ _PROPERTIES = b"TAGS\x01a\x02KEYS\x01k1 k2\x02UNIQ_KEY\x01U\x02"
 _RECORDS = [
     encode_record(b"t", 1, 2, 0, 0, 0, 3, bytes(n), 4, bytes(n), 0, b"body", _PROPERTIES) for n in (8, 20)
 ]
+_SEND = {"b": "t", "e": "1", "f": "0", "g": "5", "h": "0", "i": _PROPERTIES.decode()}
 _HEARTBEAT = (
     b'{"clientID":"c","consumerDataSet":[{"groupName":"g","subscriptionDataSet":'
     b'[{"topic":"t","subString":"a||b","subVersion":1,"expressionType":"TAG"}]}]}'
@@ -218,6 +268,14 @@ TARGETS = {
         check_frame,
         [
             Command(34, {"a": "b"}, _HEARTBEAT, 7, remark="r", binary=binary).encode()
+            for binary in (False, True)
+        ],
+    ),
+    "send": (
+        check_send,
+        [
+            Command(310, _SEND | {"m": batch}, body, binary=binary).encode() * 2
+            for batch, body in (("false", b"body"), ("true", encode_batch([(0, b"a", _PROPERTIES)] * 2)))
             for binary in (False, True)
         ],
     ),

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kerolox.protocol.errors import ProtocolError
+from kerolox.protocol.frame_writer import FrameWriter
 from kerolox.protocol.frames import MAX_FRAME_BYTES, MAX_HEADER_BYTES, RESPONSE, Command, FrameReader
 
 INT16, INT32 = st.integers(-(2**15), 2**15 - 1), st.integers(-(2**31), 2**31 - 1)
@@ -164,3 +165,31 @@ def test_a_flipped_byte_raises_nothing_but_protocol_error(command, mask):
     encoded = command.encode()
     for at in range(len(encoded)):
         assert_refused_or_answerable(encoded[:at] + bytes([encoded[at] ^ mask]) + encoded[at + 1 :])
+
+
+@given(
+    st.integers(0, 999),
+    st.integers(-(2**31), 2**31 - 1),
+    st.booleans(),
+    st.text(st.characters(codec="utf-8")),
+    st.integers(-(2**63) + 1, 2**63 - 1),
+    st.integers(0, 2**63 - 1),
+)
+def test_a_response_written_field_by_field_reads_as_a_reply(code, opaque, binary, text, count, offset):
+    writer = FrameWriter()
+    for body in (b"", b"body"):
+        writer.begin_response(code, opaque, binary)
+        writer.add_text(b"text", text)
+        writer.add_count(b"count", count)
+        writer.open_field(b"id")
+        writer.output.add_hex(offset)
+        writer.close_field()
+        writer.end(len(body))
+        writer.output.add(body)
+    fields, request = (
+        {"text": text, "count": str(count), "id": f"{offset:016X}"},
+        Command(1, opaque=opaque, binary=binary),
+    )
+    assert FrameReader().feed(writer.output.take()) == [
+        request.reply(code, fields, body) for body in (b"", b"body")
+    ]

@@ -8,6 +8,7 @@ from random import Random
 
 import pytest
 
+from kerolox.protocol.batch import encode_batch
 from kerolox.protocol.record import Record, decode_record
 from kerolox.store import STATE_TOPIC, Chunk, Clear, Delete, DiskFull, DropQueues, Expired, Put, StoreError
 from tests.store.helpers import HOST, find, lead, read_queue, settle, stage, tiny, until
@@ -176,7 +177,9 @@ class Trial:
             body = random.randbytes(random.choice([0, 20, 200, 700]))
             stage(writer, body, topic, queue, KEYS=key, TAGS=random.choice("xy"))
         elif kind < 0.8:
-            writer.stage_batch(topic, queue, 0, 1, HOST, 0, [(0, b"item", b"")] * random.randint(1, 6))
+            writer.stage_items(
+                topic, queue, 0, 1, HOST, 0, encode_batch([(0, b"item", b"")] * random.randint(1, 6)), False
+            )
         else:
             changes = [Put(topic, key, random.random())] * 3 + [Delete(topic, key), Clear(topic)]
             writer.stage_changes(random.sample([*changes, DropQueues(topic)], 2))

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kerolox.protocol.batch import encode_batch
 from kerolox.protocol.properties import decode_properties
 from kerolox.protocol.record import encode_record
 from kerolox.protocol.record_layout import checksum_holds
@@ -63,7 +64,7 @@ async def test_every_record_carries_the_whole_record_checksum():
     machine = Machine()
     writer = await lead(await machine.open())
     stage(writer)
-    writer.stage_batch("T", 0, 0, 1, bytes(20), 0, [(0, b"item", b"")])
+    writer.stage_items("T", 0, 0, 1, bytes(20), 0, encode_batch([(0, b"item", b"")]), False)
     writer.stage_snapshot([], 0)
     await settle(machine.store, writer)
     data, count = machine.log_bytes(), 0

@@ -1,7 +1,8 @@
 import asyncio
-from dataclasses import replace
+import dataclasses
 
 import pytest
+from msgspec.structs import replace
 
 from kerolox.protocol.address import Address
 from kerolox.protocol.batch import encode_batch
@@ -120,7 +121,7 @@ async def test_bad_input_gets_rocketmqs_code_and_a_plain_remark_and_stores_nothi
 
 
 async def test_the_largest_body_and_properties_are_stored(tmp_path):
-    async with running(tmp_path, store=replace(SMALL_STORE, segment_size_bytes=2**24)) as cluster:
+    async with running(tmp_path, store=dataclasses.replace(SMALL_STORE, segment_size_bytes=2**24)) as cluster:
         wire = await cluster.wire("a")
         await wire.stored("t", bytes(4 * 2**20), properties={"UNIQ_KEY": "U", "p": "x" * 32_680})
         assert isinstance(decode_record((await wire.pull("t")).body), Record)

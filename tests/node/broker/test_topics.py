@@ -1,6 +1,5 @@
-from dataclasses import replace
-
 import orjson
+from msgspec.structs import replace
 
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import RequestCode

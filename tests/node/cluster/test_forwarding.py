@@ -1,10 +1,10 @@
 """Any node serves any request."""
 
 import asyncio
-from dataclasses import replace
 
 import orjson
 import pytest
+from msgspec.structs import replace
 
 from kerolox.node.broker.errors import Refusal
 from kerolox.node.cluster.id_lookup import groups_of

@@ -2,11 +2,11 @@
 
 import socket
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import orjson
 import pytest
+from msgspec.structs import replace
 
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import RequestCode

@@ -1,11 +1,12 @@
 """The sends of one read make one call, whatever their form and whichever node they reach."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
-from kerolox.node.broker.sends import Sends
+from kerolox.node.broker.broker import Broker
+from kerolox.node.broker.sends import SendMessages
 from kerolox.protocol.batch import encode_batch
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import ONE_WAY, FrameReader
@@ -17,13 +18,15 @@ LONG = {"topic": "t", "queueId": 0, "sysFlag": 0, "bornTimestamp": 1, "flag": 0}
 
 @pytest.fixture
 def run_sizes(monkeypatch):
-    sizes, send = [], Sends.send
+    """How many sends each call to the broker had."""
+    sizes, handle = [], Broker.handle
 
-    def counted(sends, request, call):
-        sizes.append(len(request.sends))
-        return send(sends, request, call)
+    def counted(broker, call):
+        if isinstance(call.request, SendMessages):
+            sizes.append(len(call.request.sends))
+        return handle(broker, call)
 
-    monkeypatch.setattr(Sends, "send", counted)
+    monkeypatch.setattr(Broker, "handle", counted)
     return sizes
 
 

@@ -3,6 +3,7 @@ import errno
 
 import pytest
 
+from kerolox.protocol.batch import encode_batch
 from kerolox.protocol.record import decode_records
 from kerolox.store import (
     STATE_TOPIC,
@@ -74,7 +75,7 @@ async def test_a_record_that_cannot_fit_a_segment_is_refused_and_nothing_is_stag
     with pytest.raises(RecordTooLarge, match="segment_size"):
         stage(writer, bytes(4096 - 8 - 112 + 1))
     with pytest.raises(RecordTooLarge):
-        writer.stage_batch("T", 0, 0, 1, HOST, 0, [(0, bytes(2000), b"")] * 2)
+        writer.stage_items("T", 0, 0, 1, HOST, 0, encode_batch([(0, bytes(2000), b"")] * 2), False)
     with pytest.raises(RecordTooLarge):
         writer.stage_changes([Put("t", "small", 1), Put("t", "large", "x" * 5000)])
     assert (writer.end, writer.next_queue_offset("T", 0), writer.state.table("t")) == (0, 0, {})
@@ -87,7 +88,9 @@ async def test_a_batch_shares_one_segment_and_one_store_time():
     store = await Machine().open()
     writer = await lead(store)
     stage(writer, bytes(3500))
-    offsets, first = writer.stage_batch("T", 0, 0, 1, HOST, 0, [(flag, bytes(100), b"") for flag in range(3)])
+    offsets, first = writer.stage_items(
+        "T", 0, 0, 1, HOST, 0, encode_batch([(flag, bytes(100), b"") for flag in range(3)]), False
+    )
     await settle(store, writer)
     records = (await read_queue(store))[1:]
     assert (first, offsets[0]) == (1, 4096)
@@ -103,7 +106,7 @@ async def test_a_huge_batch_is_handed_on_in_bounded_chunks():
     writer = await lead(store)
     chunks = []
     writer.on_written = chunks.append
-    writer.stage_batch("T", 0, 0, 1, HOST, 0, [(0, bytes(1000), b"")] * 3000)
+    writer.stage_items("T", 0, 0, 1, HOST, 0, encode_batch([(0, bytes(1000), b"")] * 3000), False)
     await settle(store, writer)
     assert max(len(chunk.data) for chunk in chunks) < MAX_STAGED_BYTES + 1200
     assert store.queue_range("T", 0) == (0, 3000)

@@ -1,0 +1,1 @@
+# Compiled as it is, since every request passes through `header`.
