@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from io import BufferedIOBase
 from typing import Any
 
+import msgspec
 import orjson
 
 from kerolox.protocol.errors import KeroloxError
@@ -56,20 +57,26 @@ def plain_message(body: bytes) -> dict[str, Any]:
 def json_message(line: bytes) -> dict[str, Any]:
     """The node checks the fields' values."""
     try:
-        members = orjson.loads(line)
-    except orjson.JSONDecodeError as error:
-        raise KeroloxError(f"this is not JSON ({error.msg}, at column {error.colno}); mend it") from None
-    if not isinstance(members, dict):
-        raise KeroloxError('this is not a JSON object; write one like {"body": "text"}')
+        members = msgspec.json.decode(line.decode(), type=dict[str, msgspec.Raw])
+        given = {name: _value(name, bytes(members[name])) for name in _FIELDS if name in members}
+    except msgspec.ValidationError:
+        raise KeroloxError('this is not a JSON object; write one like {"body": "text"}') from None
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise KeroloxError(f"this is not JSON in UTF-8 ({error}); mend it") from None
     if unknown := [name for name in members if name not in (*_FIELDS, *_IGNORED)]:
         remedy = f"use {', '.join(_FIELDS)}, or leave out --jsonl to send each line as it is"
         raise KeroloxError(f"{unknown[0][:64]!r} is not a message's field; {remedy}")
-    message = {name: members[name] for name in _FIELDS if members.get(name) is not None}
+    message = {name: value for name, value in given.items() if value is not None}
     if "body_base64" in message:
         message.pop("body", None)
-    elif not isinstance(message.get("body", ""), str):
-        message["body"] = orjson.dumps(message["body"]).decode()
     return message
+
+
+def _value(name: str, text: bytes) -> object:
+    """A body that is JSON loses only its spacing. Parsing it would round numbers, and drop repeated names."""
+    if name == "body" and text != b"null" and not text.startswith(b'"'):
+        return msgspec.json.format(text, indent=-1).decode()
+    return orjson.loads(text)
 
 
 def _without_mark(first_line: bytes) -> bytes:

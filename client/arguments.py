@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from kerolox.client.errors import InvalidArgument
+from kerolox.client.system_properties import for_new_message
 from kerolox.protocol.address import Address
 from kerolox.protocol.hashing import java_hash
 from kerolox.protocol.limits import MAX_BODY_BYTES, MAX_PROPERTIES_BYTES, group_name_fault, topic_name_fault
@@ -195,7 +196,7 @@ def _user_properties(properties: Mapping[str, str]) -> str:
     if not isinstance(properties, Mapping):
         raise InvalidArgument(f"properties is of type {type(properties).__name__}; pass a dict of str")
     pairs = []
-    for name, value in properties.items():
+    for name, value in for_new_message(properties).items():
         if name in _RESERVED_PROPERTIES:
             raise InvalidArgument(f"the property {name} is reserved; {_RESERVED_PROPERTIES[name]}")
         _property_text(value, f"the property {_property_text(name, 'a property name')[:64]!r}")

@@ -16,6 +16,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, contextmanager
+from contextvars import Context, copy_context
 from datetime import timedelta
 from functools import partial
 from inspect import iscoroutinefunction
@@ -268,11 +269,11 @@ class Consumer:
         if self._in_loop:
             self._feed.prefetch.finish(self._in_loop)
         if concurrency == 1:
-            self._work(handler)
+            self._work(handler, copy_context())
             return
         threads = ThreadPoolExecutor(concurrency, "kerolox-handler")
         try:
-            for worker in [threads.submit(self._work, handler) for _ in range(concurrency)]:
+            for worker in [threads.submit(self._work, handler, copy_context()) for _ in range(concurrency)]:
                 result_of(worker)
         finally:
             self.stop()
@@ -292,12 +293,12 @@ class Consumer:
     def seek(self, to: Start | Message) -> None:
         self._background.run(self._consumer.seek(to))
 
-    def _work(self, handler: Callable[[Message], object]) -> None:
+    def _work(self, handler: Callable[[Message], object], context: Context) -> None:
         message = None
         try:
             while message := _next_message(self._background, self._feed, message):
                 try:
-                    handler(message)
+                    context.copy().run(handler, message)
                 except Exception as failure:
                     self._background.run(self._consumer._retries.after_failure(message, failure))
                 except BaseException:

@@ -10,6 +10,7 @@ from typing import Self
 from kerolox.client import arguments
 from kerolox.client.arguments import Filter, Start
 from kerolox.client.connection import DEAD_AFTER_S
+from kerolox.client.contexts import in_own_context
 from kerolox.client.errors import InvalidArgument
 from kerolox.client.feed import Feed
 from kerolox.client.message import Message
@@ -90,6 +91,7 @@ class Consumer:
         """Give each message to `handler`, up to `concurrency` at once, until `stop` is called.
 
         Returning acknowledges the message. Raising is logged, and has the effect of `retry`.
+        Each call has its own copy of the caller's `contextvars`.
         Outages are waited out. Cancelling this stops the consumer, and lets the running handlers finish.
         """
         self._check_open()
@@ -156,14 +158,13 @@ class Consumer:
     def _abandon(self, message: Message) -> None:
         """Leave it unfinished, for the queue's next owner."""
         self.stop()
-        self._feed.put_back(message, 0, counts=False)
+        self._feed.prefetch.put_back(message, 0, counts=False)
 
     async def _work(self, handler: Callable[[Message], Awaitable[object]]) -> None:
         message = None
         while message := await self._feed.next_message(message):
             try:
-                if isawaitable(result := handler(message)):
-                    await result
+                await in_own_context(_call(handler, message))
             except Exception as failure:
                 await self._retries.after_failure(message, failure)
             except asyncio.CancelledError:
@@ -207,3 +208,8 @@ class Consumer:
             self._closed = True
             await self._workers.close()
             await feed.stop()
+
+
+async def _call(handler: Callable[[Message], Awaitable[object]], message: Message) -> None:
+    if isawaitable(result := handler(message)):
+        await result

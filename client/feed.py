@@ -36,6 +36,7 @@ from kerolox.protocol.limits import RETRY_PREFIX
 log = logging.getLogger("kerolox.client")
 
 MAX_CALLS_PER_MASTER = 2 * MAX_QUEUES_PER_GROUP  # Long polls must leave room for commits and heartbeats.
+MAX_LOOKS_PER_S = 100  # Each paused queue looks for a seek once a second, unless there are more than these.
 REVIEW_EVERY_S = 5.0
 RETRY_AFTER_S = 0.25
 RETRY_TOPIC_DUE_S = 1.0  # RocketMQ makes it at our first heartbeat. After that, usual reviews look for it.
@@ -69,10 +70,8 @@ class Feed:
         self.review_due = asyncio.Event()
         self.ended = False  # No more messages are handed out.
         self.waits_out_outages = False
-        self._start = start
-        # The queues of each topic's first route. All in a queue that appears later is newer than
-        # this reader, so "latest" skips none of that.
-        self._first_seen: dict[str, Collection[Queue]] = {}
+        self.start_rule = start
+        self._first_seen: dict[str, Collection[Queue]] = {}  # The queues of each topic's first route.
         self._routes: dict[str, Route] = {}
         self._readers: dict[Cursor, asyncio.Task[None]] = {}
         self._tasks = Tasks()
@@ -158,13 +157,8 @@ class Feed:
     def move(self, cursor: Cursor, offset: int) -> None:
         if not cursor.dropped:
             self.prefetch.move(cursor, offset)
-            self._pull_anew(cursor)
-
-    def put_back(self, message: Message, rest_s: float, *, counts: bool) -> None:
-        cursor = self.prefetch.cursor_of(message)
-        self.prefetch.put_back(message, rest_s, counts=counts)
-        if cursor and not cursor.dropped:
-            self._pull_anew(cursor)
+            self._readers[cursor].cancel()  # The pull under way asked for an offset that no longer holds.
+            self._readers[cursor] = self.start(self._read(cursor, self.starting_offset))
 
     def drop_all_but(self, kept: Collection[Place]) -> list[Cursor]:
         """Nothing more is handed out from the cursors that this returns."""
@@ -175,12 +169,19 @@ class Feed:
             self.prefetch.drop(cursor)
         return dropped
 
-    def start_of(self, cursor: Cursor) -> Start:
-        is_new = self._start == "latest" and cursor.queue not in self._first_seen.get(cursor.topic, ())
-        return "earliest" if is_new or cursor.topic == RETRY_PREFIX + self.group else self._start
+    def first_queues(self, topic: str) -> Collection[Queue]:
+        """Those that `start_rule` may apply to. A queue that appears later is read from its start."""
+        is_plain = self.start_rule == "earliest" or topic == RETRY_PREFIX + self.group
+        return () if is_plain else self._first_seen.get(topic, ())
 
     async def starting_offset(self, cursor: Cursor) -> int:
-        return await self.reader.offset_at(cursor, self.start_of(cursor), self.session.deadline())
+        """For a reader that keeps its place to itself."""
+        start = self.start_rule if cursor.queue in self.first_queues(cursor.topic) else "earliest"
+        return await self.reader.offset_at(cursor, start, self.session.deadline())
+
+    def has_master(self, topic: str, queue: Queue) -> bool:
+        route = self._routes.get(topic)
+        return bool(route and route.masters.get(queue.group))
 
     def note_fault(self, fault: KeroloxError) -> None:
         if isinstance(fault, NoNodeAnswers) and not self.waits_out_outages:
@@ -190,14 +191,13 @@ class Feed:
                 self._fail(fault)
         elif is_lasting(fault):
             self._fail(fault)
-        elif now() >= self._warn_at:
+        else:
+            self.warn(fault)
+
+    def warn(self, fault: KeroloxError) -> None:
+        if now() >= self._warn_at:
             self._warn_at = now() + WARN_EVERY_S
             log.warning("Still trying: %s", fault)
-
-    def _pull_anew(self, cursor: Cursor) -> None:
-        """The pull under way asked for an offset that no longer holds."""
-        self._readers[cursor].cancel()
-        self._readers[cursor] = self.start(self._read(cursor, self.starting_offset))
 
     def _note_answer(self) -> None:
         self._unanswered_since = None
@@ -205,8 +205,7 @@ class Feed:
             self._failure = None
 
     def _awaits_place(self, cursor: Cursor) -> bool:
-        route = self._routes.get(cursor.topic)
-        return not cursor.placed.is_set() and bool(route and route.masters.get(cursor.queue.group))
+        return not cursor.placed.is_set() and self.has_master(cursor.topic, cursor.queue)
 
     async def _check_sql(self, deadline: float) -> None:
         """RocketMQ would let every message through a filter that it cannot parse."""
@@ -274,8 +273,10 @@ class Feed:
                 if cursor.pulled_to is None:
                     cursor.pulled_to = await place(cursor)
                 cursor.placed.set()
-                await self.prefetch.wait_for_room(cursor)
-                await self.reader.pull(cursor, cursor.pulled_to, self.filters[cursor.topic])
+                if await self.prefetch.wait_for_room(cursor, max(1, len(self.cursors) / MAX_LOOKS_PER_S)):
+                    await self.reader.pull(cursor, cursor.pulled_to, self.filters[cursor.topic])
+                else:
+                    await self.reader.look_for_seek(cursor)
                 self._note_answer()
             except KeroloxError as fault:
                 if isinstance(fault, Refused) and fault.code == ResponseCode.TOPIC_NOT_EXIST:

@@ -6,6 +6,7 @@ from functools import partial
 
 import orjson
 
+from kerolox.client.arguments import Start
 from kerolox.client.connection import DEAD_AFTER_S, Connection
 from kerolox.client.errors import Unreachable
 from kerolox.client.feed import REVIEW_EVERY_S, Feed
@@ -16,6 +17,11 @@ from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 
 LEAVE_TIMEOUT_S = 0.5  # Closing the socket says the same, a moment later.
+
+_FROM_WHERE: dict[Start, str] = {
+    "earliest": "CONSUME_FROM_FIRST_OFFSET",
+    "latest": "CONSUME_FROM_LAST_OFFSET",
+}
 
 
 class Membership:
@@ -79,7 +85,7 @@ class Membership:
             "groupName": self._feed.group,
             "consumeType": "CONSUME_PASSIVELY",
             "messageModel": self._model,
-            "consumeFromWhere": "CONSUME_FROM_FIRST_OFFSET",
+            "consumeFromWhere": _FROM_WHERE.get(self._feed.start_rule, "CONSUME_FROM_TIMESTAMP"),
             "unitMode": False,
             "subscriptionDataSet": [each.describe(topic, self._since_ms) for topic, each in filters.items()],
         }

@@ -21,6 +21,10 @@ class Receipt:
     recall_handle: str | None = None  # For `Producer.recall`, if the message waits on a timer.
 
 
+class DamagedRecord(Record):
+    """Its body does not match its CRC. RocketMQ serves such records."""
+
+
 class Message:
     """A stored message. Consumers make these."""
 
@@ -84,6 +88,8 @@ class Message:
     def body(self) -> bytes:
         """Expanded on first use, so UnreadableBody is raised where the handler can catch it and go on."""
         if self._body is None:
+            if isinstance(self._record, DamagedRecord):
+                raise UnreadableBody(f"cannot read the message {self.id}: its body is damaged on the broker")
             try:
                 self._body = expand_body(self._record.body, self._record.sys_flag)
             except UnreadableBody as fault:

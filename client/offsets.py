@@ -1,18 +1,22 @@
 """Read and commit a consumer group's offsets.
 
 Invariant: a committed offset never passes a message that was not processed, but by a seek.
+A group's start rule applies once, when it first subscribes to a topic.
 """
 
 import asyncio
 from collections import defaultdict
+from datetime import UTC, datetime
 
+from kerolox.client.arguments import Start
 from kerolox.client.connection import DEAD_AFTER_S
-from kerolox.client.feed import Feed
+from kerolox.client.feed import Feed, Place
 from kerolox.client.masters import number_in
 from kerolox.client.prefetch import Cursor
-from kerolox.client.tasks import now
+from kerolox.client.tasks import finish_all, now
 from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.errors import KeroloxError
+from kerolox.protocol.limits import RETRY_PREFIX
 
 COMMIT_EVERY_S = 1.0
 
@@ -20,29 +24,45 @@ COMMIT_EVERY_S = 1.0
 class Offsets:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
+        self._subscribed: set[str] = set()
+        self._late_starts: dict[Place, Start] = {}  # Of queues that had no master when the group began.
         # By topic and replica group.
         self._first_commit: dict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
         self._committed_to: set[tuple[str, str]] = set()
 
-    async def read(self, cursor: Cursor) -> int:
-        """Where the group is in the queue, or where it is to start."""
+    async def subscribe(self, topic: str) -> bool:
+        """Apply the start rule to every queue, unless the group has been in the topic before.
+
+        Queue 0 is committed last, so an offset there tells every member that this has been done.
+        Returns False while the topic has no master to ask.
+        """
         feed = self._feed
-        response = await feed.masters.insist(
-            cursor.topic,
-            cursor.queue.group,
-            feed.reader.request(RequestCode.QUERY_CONSUMER_OFFSET, cursor, setZeroIfNotFound="false"),
-            f"read the offsets of {feed.group!r}",
-            feed.session.deadline(),
-            answers=(ResponseCode.SUCCESS, ResponseCode.QUERY_NOT_FOUND),
-        )
-        if response.code == ResponseCode.SUCCESS:
-            cursor.committed = number_in(response, "offset")
-            return cursor.committed
-        offset = await feed.starting_offset(cursor)
-        if feed.start_of(cursor) != "earliest":
-            # Or the queue's next owner could start at a later end, and skip what came between.
-            await self._store(cursor, offset, feed.session.deadline())
-        cursor.committed = offset
+        if topic in self._subscribed:
+            return True
+        known = [Cursor(topic, queue) for queue in sorted(feed.first_queues(topic))]
+        led = [cursor for cursor in known if feed.has_master(topic, cursor.queue)]
+        if known and not led:
+            return False
+        heads = [cursor for cursor in led if cursor.queue.id == 0]
+        await finish_all(map(self._query, heads))
+        if all(cursor.committed is None for cursor in heads):
+            start = datetime.now(UTC) if feed.start_rule == "latest" else feed.start_rule
+            self._late_starts |= {(topic, cursor.queue): start for cursor in set(known) - set(led)}
+            await finish_all(self._begin(cursor, feed.start_rule) for cursor in led if cursor.queue.id)
+            await finish_all(self._begin(cursor, feed.start_rule) for cursor in heads)
+        self._subscribed.add(topic)
+        return True
+
+    async def read(self, cursor: Cursor) -> int:
+        """Where the group is in the queue. After `subscribe`, one that has no offset is read whole."""
+        feed, place = self._feed, (cursor.topic, cursor.queue)
+        if start := self._late_starts.get(place):
+            await self._begin(cursor, start)
+            self._late_starts.pop(place, None)
+        if (offset := await self._query(cursor)) is None:
+            offset = await feed.reader.offset_at(cursor, "earliest", feed.session.deadline())
+            if cursor.queue.id or cursor.topic.startswith(RETRY_PREFIX):
+                cursor.committed = offset  # But queue 0 is committed even if it stays empty.
         return offset
 
     async def commit(self, cursor: Cursor, deadline: float) -> None:
@@ -57,6 +77,26 @@ class Offsets:
             for cursor in self._feed.cursors.values():
                 if self._uncommitted(cursor) is not None and not cursor.committing.locked():
                     self._feed.start(self._commit_in_background(cursor))
+
+    async def _begin(self, cursor: Cursor, start: Start) -> None:
+        """The place is found first: if another member has begun by then, its earlier place stands."""
+        feed = self._feed
+        offset = await feed.reader.offset_at(cursor, start, feed.session.deadline())
+        if await self._query(cursor) is None:
+            await self._store(cursor, offset, feed.session.deadline())
+
+    async def _query(self, cursor: Cursor) -> int | None:
+        feed = self._feed
+        response = await feed.masters.insist(
+            cursor.topic,
+            cursor.queue.group,
+            feed.reader.request(RequestCode.QUERY_CONSUMER_OFFSET, cursor, setZeroIfNotFound="false"),
+            f"read the offsets of {feed.group!r}",
+            feed.session.deadline(),
+            answers=(ResponseCode.SUCCESS, ResponseCode.QUERY_NOT_FOUND),
+        )
+        cursor.committed = number_in(response, "offset") if response.code == ResponseCode.SUCCESS else None
+        return cursor.committed
 
     def _uncommitted(self, cursor: Cursor) -> int | None:
         if cursor.topic_deleted or cursor.has_lost_lock:  # The offset is no longer ours to set.

@@ -12,6 +12,7 @@ from typing import TypedDict
 from kerolox.client import arguments
 from kerolox.client.errors import InvalidArgument, OutcomeUnknown
 from kerolox.client.message import Receipt
+from kerolox.client.system_properties import DELAYS, for_new_message
 from kerolox.client.unique_ids import new_unique_id
 from kerolox.protocol.limits import DELAY_LEVELS_S, RETRY_PREFIX
 
@@ -80,6 +81,8 @@ def compose(
     if delay is not None or deliver_at is not None or delay_level is not None:
         if own_properties:
             raise InvalidArgument("a transaction's message or a request cannot be delayed; send it plainly")
+        if isinstance(properties, Mapping) and (named := DELAYS.intersection(for_new_message(properties))):
+            raise InvalidArgument(f"the property {min(named)} sets the time too; leave it out")
         own_properties = _timing(delay, deliver_at, delay_level)
     unique_id = new_unique_id()
     text = arguments.message_properties(unique_id, tag, keys, properties, own_properties)

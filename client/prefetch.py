@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 
 from kerolox.client.message import Message
 from kerolox.client.routes import Queue
+from kerolox.client.tasks import wait_for_event
 from kerolox.protocol.record import Record
 
 MESSAGES_PER_PULL = 64
@@ -33,6 +34,7 @@ class Cursor:
     committed: int | None = None
     waiting: deque[Record] = field(default_factory=deque)
     in_hand: dict[Message, Record | None] = field(default_factory=dict)  # None: a seek has overtaken it.
+    set_aside: dict[Message, Record] = field(default_factory=dict)  # Unfinished, but in nobody's way.
     locked_until: float = math.inf  # By `time.monotonic`. After it, the queue may be another member's.
     resting: asyncio.TimerHandle | None = None  # Its first message failed, and waits for its next try.
     is_ready: bool = False
@@ -45,6 +47,9 @@ class Cursor:
     @property
     def has_lost_lock(self) -> bool:
         return time.monotonic() >= self.locked_until
+
+    def __str__(self) -> str:
+        return f"queue {self.queue.id} of {self.topic!r} on {self.queue.group}"
 
 
 class Prefetch:
@@ -84,14 +89,21 @@ class Prefetch:
         while self._takers:
             self._wake_first()
 
-    async def wait_for_room(self, cursor: Cursor) -> None:
+    async def wait_for_room(self, cursor: Cursor, timeout_s: float) -> bool:
+        """Returns whether the queue may be pulled. No pull of it is under way meanwhile."""
         self._loop = asyncio.get_running_loop()
-        while cursor.resting or len(cursor.waiting) > MESSAGES_PER_PULL:
-            cursor.drained.clear()
-            await cursor.drained.wait()
-        while self._bytes > PAUSE_ABOVE_BYTES:
-            self._has_room.clear()
-            await self._has_room.wait()
+        deadline = self._loop.time() + timeout_s
+        while True:
+            if cursor.resting:
+                self._give_up_room(cursor)
+            is_full = cursor.resting or len(cursor.waiting) > MESSAGES_PER_PULL
+            if not is_full and self._bytes <= PAUSE_ABOVE_BYTES:
+                return True
+            if self._loop.time() >= deadline:
+                return False
+            change = cursor.drained if is_full else self._has_room
+            change.clear()
+            await wait_for_event(change, deadline - self._loop.time())
 
     def add(self, cursor: Cursor, records: list[Record], next_offset: int) -> None:
         """Takes nothing if it is full, so that the same is pulled again."""
@@ -125,10 +137,7 @@ class Prefetch:
         return self._in_hand.get(message)
 
     def put_back(self, message: Message, rest_s: float, *, counts: bool) -> None:
-        """Hand the message out again after a rest, and nothing else of its queue before it.
-
-        A rest may take hours, so the queue gives up its room: what followed is pulled anew.
-        """
+        """Hand the message out again after a rest, and nothing else of its queue before it."""
         with self._lock:
             if (cursor := self._in_hand.pop(message, None)) is None:
                 return
@@ -138,14 +147,26 @@ class Prefetch:
             elif cursor.dropped:
                 cursor.pulled_to = min(record.queue_offset, cursor.pulled_to or 0)
             else:
-                while cursor.waiting and cursor.waiting[-1].size:  # Those that were put back have no size.
-                    later = cursor.waiting.pop()
-                    cursor.pulled_to = later.queue_offset
-                    self._shrink(later.size)
                 tries = record.reconsume_times + counts
                 cursor.waiting.appendleft(replace(record, size=0, reconsume_times=tries))
                 self._end_rest(cursor)
                 cursor.resting = asyncio.get_running_loop().call_later(rest_s, self._resume, cursor)
+
+    def set_aside(self, message: Message) -> None:
+        """Let its queue go on without the message, which still holds the commit back."""
+        with self._lock:
+            if (cursor := self._in_hand.get(message)) and (record := cursor.in_hand[message]):
+                cursor.set_aside[message] = record
+            self._release(message)
+            self._wake_a_taker()
+
+    def end_aside(self, cursor: Cursor, message: Message, *, again: bool) -> None:
+        """Finish a message that was set aside, or hand it out again as a retry."""
+        with self._lock:
+            if (record := cursor.set_aside.pop(message, None)) and again:
+                cursor.waiting.appendleft(replace(record, size=0, reconsume_times=record.reconsume_times + 1))
+                self._offer(cursor)
+                self._wake_a_taker()
 
     def renew_lock(self, cursor: Cursor, until: float) -> None:
         with self._lock:
@@ -168,7 +189,7 @@ class Prefetch:
         """Start the queue anew. Its messages that are in hand no longer count when they are finished."""
         with self._lock:
             self._empty(cursor)
-            cursor.in_hand = dict.fromkeys(cursor.in_hand)
+            cursor.in_hand, cursor.set_aside = dict.fromkeys(cursor.in_hand), {}
             cursor.pulled_to = offset
 
     def _hand_out(self, cursor: Cursor) -> Message:
@@ -201,8 +222,16 @@ class Prefetch:
             self._wake_a_taker()
 
     def _first_unfinished(self, cursor: Cursor, in_hand: list[Record]) -> int | None:
-        offsets = [record.queue_offset for record in (*in_hand, *cursor.waiting)]
+        offsets = [record.queue_offset for record in (*in_hand, *cursor.set_aside.values(), *cursor.waiting)]
         return None if cursor.pulled_to is None else min([cursor.pulled_to, *offsets])
+
+    def _give_up_room(self, cursor: Cursor) -> None:
+        """A rest may take hours, so what follows the resting message is pulled anew."""
+        with self._lock:
+            while cursor.waiting and cursor.waiting[-1].size:  # Those that were put back have no size.
+                later = cursor.waiting.pop()
+                cursor.pulled_to = later.queue_offset
+                self._shrink(later.size)
 
     def _empty(self, cursor: Cursor) -> None:
         self._shrink(sum(record.size for record in cursor.waiting))

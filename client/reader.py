@@ -6,12 +6,16 @@ import logging
 from kerolox.client.arguments import Filter, Start, epoch_ms
 from kerolox.client.connection import DEAD_AFTER_S
 from kerolox.client.masters import Masters, number_in
+from kerolox.client.message import DamagedRecord
 from kerolox.client.prefetch import MESSAGES_PER_PULL, Cursor, Prefetch
 from kerolox.client.tasks import now
 from kerolox.protocol.codes import PULL_HAS_FILTER, PULL_MAY_WAIT, SEEK, RequestCode, ResponseCode
+from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import Command
 from kerolox.protocol.light_queues import LIGHT_PREFIX, light_offset
-from kerolox.protocol.record import QueueOffset, decode_records
+from kerolox.protocol.properties import decode_properties
+from kerolox.protocol.record import QueueOffset, Record, decode_records
+from kerolox.protocol.record_layout import RecordCursor
 
 log = logging.getLogger("kerolox.client")
 
@@ -19,6 +23,7 @@ LONG_POLL_S = 15
 PULL_TIMEOUT_S = LONG_POLL_S + 5 + DEAD_AFTER_S  # RocketMQ looks for expired polls every 5 s.
 SHORTEST_EMPTY_PULL_S = 0.05  # Never spin on instant, empty answers.
 
+_NOTHING = Filter("KEROLOX_NO_SUCH_TAG")
 _PULL_ANSWERS = (
     ResponseCode.SUCCESS,
     ResponseCode.PULL_NOT_FOUND,
@@ -52,35 +57,23 @@ class Reader:
         return number_in(response, "offset")
 
     async def pull(self, cursor: Cursor, offset: int, filter: Filter) -> None:
-        request = self.request(
-            RequestCode.PULL_MESSAGE,
-            cursor,
-            queueOffset=offset,
-            maxMsgNums=MESSAGES_PER_PULL,
-            sysFlag=PULL_MAY_WAIT | PULL_HAS_FILTER,
-            commitOffset=0,
-            suspendTimeoutMillis=LONG_POLL_S * 1000,
-            subscription=filter.expression,
-            subVersion=0,
-            expressionType=filter.kind,
-        )
         asked_at = now()
-        response = await self._masters.insist(
-            cursor.topic,
-            cursor.queue.group,
-            request,
-            f"read from {cursor.topic!r}",
-            asked_at + 2 * PULL_TIMEOUT_S,
-            answers=_PULL_ANSWERS,
-            try_s=PULL_TIMEOUT_S,
-        )
+        response = await self._ask(cursor, offset, filter, LONG_POLL_S)
         next_offset = number_in(response, "nextBeginOffset")
-        if response.code == ResponseCode.PULL_OFFSET_MOVED:
-            await self._follow_move(cursor, offset, next_offset, response)
+        if _is_seek(response, offset):
+            await self._follow_seek(cursor, next_offset)
+        elif response.code == ResponseCode.PULL_OFFSET_MOVED:
+            first = number_in(response, "minOffset")
+            if offset > first:
+                # The queue began again. The broker suggests its end, which would skip all that it holds.
+                next_offset = first
+            log.warning("Offset %d is no longer in %s. Going on from %d.", offset, cursor, next_offset)
+            self._prefetch.add(cursor, [], next_offset)
+            await asyncio.sleep(SHORTEST_EMPTY_PULL_S)
         elif next_offset == offset:
             await asyncio.sleep(asked_at + SHORTEST_EMPTY_PULL_S - now())
         else:
-            records = decode_records(response.body) if response.code == ResponseCode.SUCCESS else []
+            records = _records_in(response.body) if response.code == ResponseCode.SUCCESS else []
             if filter.tags:  # RocketMQ compares only the tags' hashes.
                 records = [record for record in records if record.tag in filter.tags]
             if cursor.topic.startswith(LIGHT_PREFIX):  # Its records carry their offsets in the parent topic.
@@ -89,18 +82,64 @@ class Reader:
                     record.queue_offset = QueueOffset(offset if place is None else place)
             self._prefetch.add(cursor, records, next_offset)
 
-    async def _follow_move(self, cursor: Cursor, offset: int, next_offset: int, response: Command) -> None:
-        first, end = number_in(response, "minOffset"), number_in(response, "maxOffset")
-        where = f"queue {cursor.queue.id} of {cursor.topic!r} on {cursor.queue.group}"
-        if SEEK in response.fields or first <= offset <= end:  # RocketMQ does not mark a seek.
-            async with cursor.committing:  # A commit of the old place must not follow our next pull.
-                self._prefetch.move(cursor, next_offset)
-                cursor.committed = next_offset
-            log.info("An operator moved %s to offset %d.", where, next_offset)
-            return
-        if offset > end:
-            # The queue began again. The broker suggests its end, which would skip all that it holds.
-            next_offset = first
-        log.warning("Offset %d is no longer in %s. Going on from %d.", offset, where, next_offset)
-        self._prefetch.add(cursor, [], next_offset)
-        await asyncio.sleep(SHORTEST_EMPTY_PULL_S)
+    async def look_for_seek(self, cursor: Cursor) -> None:
+        """For a queue that wants no messages now. A broker tells of a seek only in its answer to a pull."""
+        offset = self._prefetch.processed(cursor) or 0
+        response = await self._ask(cursor, offset, _NOTHING, 0)
+        if _is_seek(response, offset):
+            await self._follow_seek(cursor, number_in(response, "nextBeginOffset"))
+
+    async def _ask(self, cursor: Cursor, offset: int, filter: Filter, wait_s: int) -> Command:
+        request = self.request(
+            RequestCode.PULL_MESSAGE,
+            cursor,
+            queueOffset=offset,
+            maxMsgNums=MESSAGES_PER_PULL,
+            sysFlag=PULL_HAS_FILTER | (PULL_MAY_WAIT if wait_s else 0),
+            commitOffset=0,
+            suspendTimeoutMillis=wait_s * 1000,
+            subscription=filter.expression,
+            subVersion=0,
+            expressionType=filter.kind,
+        )
+        try_s = PULL_TIMEOUT_S if wait_s else DEAD_AFTER_S
+        return await self._masters.insist(
+            cursor.topic,
+            cursor.queue.group,
+            request,
+            f"read from {cursor.topic!r}",
+            now() + 2 * try_s,
+            answers=_PULL_ANSWERS,
+            try_s=try_s,
+        )
+
+    async def _follow_seek(self, cursor: Cursor, offset: int) -> None:
+        async with cursor.committing:  # A commit of the old place must not follow our next pull.
+            self._prefetch.move(cursor, offset)
+            cursor.committed = None  # On RocketMQ, one may have come after the seek.
+        log.info("An operator moved %s to offset %d.", cursor, offset)
+
+
+def _is_seek(response: Command, offset: int) -> bool:
+    """RocketMQ does not mark one."""
+    return response.code == ResponseCode.PULL_OFFSET_MOVED and (
+        SEEK in response.fields
+        or number_in(response, "minOffset") <= offset <= number_in(response, "maxOffset")
+    )
+
+
+def _records_in(data: bytes) -> list[Record]:
+    """A damaged body spoils only its own message."""
+    try:
+        return decode_records(data)
+    except ProtocolError:
+        records: list[Record] = []
+        position, found = 0, RecordCursor(data)
+        while position < len(data):
+            if not found.move_to(position):
+                raise
+            kind = Record if found.body_crc_holds() else DamagedRecord
+            rest = found.body(), found.topic().decode(errors="replace"), decode_properties(found.properties())
+            records.append(kind(*found.head(), *rest))  # type: ignore[arg-type]
+            position += records[-1].size
+        return records

@@ -1,26 +1,38 @@
-"""Have a message that failed delivered again later, or set aside as a dead letter.
+"""Have a message that failed delivered again later, or made a dead letter.
 
 Invariant: the message counts as processed only once the broker has confirmed that it holds a copy.
+A message that the broker refuses is set aside: it holds back the commit, and nothing else.
 """
 
+import asyncio
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from kerolox.client.errors import InvalidArgument
-from kerolox.client.feed import Feed, is_lasting
-from kerolox.client.message import Message
-from kerolox.protocol.codes import RequestCode
+from kerolox.client.arguments import MAX_RETRIES
+from kerolox.client.errors import InvalidArgument, Refused, refusal
+from kerolox.client.feed import Feed
+from kerolox.client.masters import PASSING_CODES
+from kerolox.client.message import DamagedRecord, Message
+from kerolox.client.prefetch import Cursor
+from kerolox.client.system_properties import for_new_message
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.errors import KeroloxError
+from kerolox.protocol.flags import CODEC_MASK, COMPRESSED
 from kerolox.protocol.frames import Command
-from kerolox.protocol.limits import DELAY_LEVELS_S
+from kerolox.protocol.limits import DELAY_LEVELS_S, RETRY_PREFIX, TEMPLATE_TOPIC
 from kerolox.protocol.message_id import MessageId
+from kerolox.protocol.properties import UNIQUE_KEY, encode_properties
 
 log = logging.getLogger("kerolox.client")
 
 DEFAULT_DELAYS_S = DELAY_LEVELS_S[2:]  # RocketMQ's 16, from 10 s to 2 h.
 UNSENT_REST_S = 5.0
+MAX_SET_ASIDE = 64  # With more, the fault is not one message's, and their queues rest.
+
 _DEAD = -1  # In place of a delay level.
+# RocketMQ gives SYSTEM_ERROR for a message that it cannot find or cannot store.
+_FINAL_ANSWERS = {*ResponseCode} - PASSING_CODES | {ResponseCode.SYSTEM_ERROR}
 
 
 class Retries:
@@ -30,41 +42,92 @@ class Retries:
         self._broadcast = broadcast
         # The retry topic would break the order, and would reach only one member of a broadcast.
         self._in_place = ordered or broadcast
+        self._aside: set[asyncio.Task[None]] = set()
 
     async def after_failure(self, message: Message, failure: Exception) -> None:
-        fate = "It will be retried" if message.retries < len(self._delays_s) else "That was its last try"
+        fate = "It will be retried" if self._has_tries(message) else "That was its last try"
         log.error("The handler failed on %r. %s.", message, fate, exc_info=failure)
         if self._feed.prefetch.cursor_of(message):  # The handler may have settled it first.
             await self.retry(message)
 
     async def retry(self, message: Message) -> None:
-        if not 0 <= message.retries < len(self._delays_s):
+        if not self._has_tries(message):
             await self.give_up(message)
             return
-        self._topic_of(message)
+        self._cursor_of(message)
         delay_s = self._delays_s[message.retries]
         if self._in_place:
-            self._feed.put_back(message, delay_s, counts=True)
+            self._feed.prefetch.put_back(message, delay_s, counts=True)
         else:
             await self._send_back(message, min(bisect_left(DELAY_LEVELS_S, delay_s) + 1, len(DELAY_LEVELS_S)))
 
     async def give_up(self, message: Message) -> None:
         if self._broadcast:
-            self._topic_of(message)
+            self._cursor_of(message)
             log.warning("Skipped %r: a broadcast has no dead letters.", message)
             self._feed.prefetch.finish(message)
         else:
             await self._send_back(message, _DEAD)
 
-    def _topic_of(self, message: Message) -> str:
+    def _has_tries(self, message: Message) -> bool:
+        """A retry would give a damaged body a good CRC, and so pass it off as whole."""
+        return 0 <= message.retries < len(self._delays_s) and not isinstance(message._record, DamagedRecord)
+
+    def _cursor_of(self, message: Message) -> Cursor:
         if (cursor := self._feed.prefetch.cursor_of(message)) is None:
             raise InvalidArgument(f"{message!r} is not in hand; settle it once, before you take the next")
-        return cursor.topic
+        return cursor
 
     async def _send_back(self, message: Message, level: int) -> None:
-        feed, topic = self._feed, self._topic_of(message)
+        feed, cursor = self._feed, self._cursor_of(message)
+        try:
+            await self._hand_over(cursor, message, level)
+        except BaseException as fault:
+            if isinstance(fault, Refused) and len(self._aside) < MAX_SET_ASIDE:
+                log.warning("%r is set aside, and holds back its queue's commit: %s", message, fault)
+                feed.prefetch.set_aside(message)
+                self._aside.add(task := feed.start(self._keep_aside(cursor, message, level)))
+                task.add_done_callback(self._aside.discard)
+                return
+            feed.prefetch.put_back(message, UNSENT_REST_S, counts=False)
+            if not isinstance(fault, KeroloxError):
+                raise
+            log.warning("%r comes again in %g s: %s", message, UNSENT_REST_S, fault)
+        else:
+            feed.prefetch.finish(message)
+
+    async def _keep_aside(self, cursor: Cursor, message: Message, level: int) -> None:
+        """Serve a retry's delay here. A dead letter is offered to the broker until it is taken."""
+        await asyncio.sleep(UNSENT_REST_S if level == _DEAD else self._delays_s[message.retries])
+        while message in cursor.set_aside and not cursor.dropped:
+            try:
+                if level == _DEAD:
+                    await self._hand_over(cursor, message, level)
+            except KeroloxError as fault:
+                self._feed.warn(fault)
+                await asyncio.sleep(UNSENT_REST_S)
+            else:
+                self._feed.prefetch.end_aside(cursor, message, again=level != _DEAD)
+
+    async def _hand_over(self, cursor: Cursor, message: Message, level: int) -> None:
+        """If the broker will not copy the message, which may have expired there, it is sent ours."""
+        feed, action = self._feed, f"give {message!r} back to the broker"
+        for make_request in (self._send_back_request, self._copy_request):
+            response = await feed.masters.insist(
+                cursor.topic,
+                message.replica_group,
+                make_request(message, level),
+                action,
+                feed.session.deadline(),
+                answers=_FINAL_ANSWERS,
+            )
+            if response.code == ResponseCode.SUCCESS:
+                return
+        raise refusal(response, action)
+
+    def _send_back_request(self, message: Message, level: int) -> Command:
         fields = {
-            "group": feed.group,
+            "group": self._feed.group,
             "offset": str(MessageId.parse(message.id).log_offset),
             "delayLevel": str(level),
             "originMsgId": message.unique_id,
@@ -73,16 +136,33 @@ class Retries:
             "maxReconsumeTimes": str(len(self._delays_s)),
             "bname": message.replica_group,
         }
-        request, action = (
-            Command(RequestCode.CONSUMER_SEND_MSG_BACK, fields),
-            f"give {message!r} back to the broker",
-        )
-        try:
-            await feed.masters.insist(topic, message.replica_group, request, action, feed.session.deadline())
-        except BaseException as fault:
-            feed.put_back(message, UNSENT_REST_S, counts=False)
-            if not isinstance(fault, KeroloxError) or is_lasting(fault):
-                raise
-            log.warning("%r comes again in %g s: %s", message, UNSENT_REST_S, fault)
-        else:
-            feed.prefetch.finish(message)
+        return Command(RequestCode.CONSUMER_SEND_MSG_BACK, fields)
+
+    def _copy_request(self, message: Message, level: int) -> Command:
+        """A broker makes a dead letter of a send to a retry topic that is past its own count of tries."""
+        record, tries = message._record, min(max(message.retries, 0), MAX_RETRIES) + 1
+        is_retry = message._pulled_from.startswith(RETRY_PREFIX)
+        properties = {
+            **for_new_message(record.properties),
+            UNIQUE_KEY: message.unique_id,
+            "RETRY_TOPIC": message.topic,
+            "ORIGIN_MESSAGE_ID": record.properties.get("ORIGIN_MESSAGE_ID", message.id)
+            if is_retry
+            else message.id,
+            "DELAY": str(max(level, 0)),
+        }
+        fields = {
+            "producerGroup": self._feed.group,
+            "topic": RETRY_PREFIX + self._feed.group,
+            "defaultTopic": TEMPLATE_TOPIC,
+            "defaultTopicQueueNums": "1",
+            "queueId": "0",
+            "sysFlag": str(record.sys_flag & (COMPRESSED | CODEC_MASK)),
+            "bornTimestamp": str(record.born_ms),
+            "flag": str(record.flag),
+            "properties": encode_properties(properties).decode(),
+            "reconsumeTimes": str(tries),
+            "maxReconsumeTimes": str(0 if level == _DEAD else tries),
+            "bname": message.replica_group,
+        }
+        return Command(RequestCode.SEND_MESSAGE, fields, record.body)

@@ -80,23 +80,24 @@ class Share:
         if routes:
             await self._membership.join(routes)
             members = await self._membership.members()
+        subscribed = [topic for topic in routes if await self._offsets.subscribe(topic)]
         share = dict.fromkeys(
             (topic, queue)
-            for topic, route in routes.items()
-            for queue in share_of(self._membership.client_id, members, route.readable)
+            for topic in subscribed
+            for queue in share_of(self._membership.client_id, members, routes[topic].readable)
         )
         for cursor in feed.cursors.values():
             cursor.topic_deleted |= cursor.topic not in routes  # Its offsets went with it.
         self._release_all(feed.drop_all_but(share))
         if self._locks:
-            return await self._take_locked(self._locks, share)
+            return await self._take_locked(self._locks, share) and len(subscribed) == len(routes)
         # After a failover the members return one by one, so being alone proves nothing but at the start.
         free_at = now() + (HANDOVER_S if self._started or len(members) > 1 else 0)
         self._started = True
         for place in share:
             if place not in feed.cursors and place not in self._releasing:
                 feed.add(*place, partial(self._place, free_at))
-        return True
+        return len(subscribed) == len(routes)
 
     async def _take_locked(self, locks: Locks, share: Mapping[Place, None]) -> bool:
         """Only a review locks and unlocks, so the two never cross."""

@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from inspect import isawaitable
 from types import TracebackType
 from typing import Self, Unpack
@@ -42,6 +43,7 @@ class Transactions:
         self._session = session
         self._group = group
         self._check = check
+        self._context = copy_context()  # A socket has that of whichever call happened to open it.
         self._presence = Presence(
             session.directory, group, RequestCode.CHECK_TRANSACTION_STATE, self._on_check
         )
@@ -157,7 +159,7 @@ class Transactions:
         if not is_busy and self._checking_bytes < MAX_WAITING_CHECK_BYTES:
             self._checking.add(message.unique_id)
             self._checking_bytes += len(request.body)
-            self._tasks.start(self._answer_check(connection, request, message))
+            self._context.run(self._tasks.start, self._answer_check(connection, request, message))
 
     async def _answer_check(self, connection: Connection, request: Command, message: Message) -> None:
         try:

@@ -1,6 +1,7 @@
 """Send messages over HTTP. They take the path of any client's batch, with the same guarantee."""
 
 import time
+from collections.abc import Mapping
 from typing import Annotated
 
 from aiohttp import web
@@ -10,6 +11,7 @@ from kerolox.admin.http.errors import BadRequest
 from kerolox.admin.http.replies import started_node
 from kerolox.client import InvalidArgument
 from kerolox.client.arguments import message_body, message_properties
+from kerolox.client.system_properties import for_new_message
 from kerolox.client.unique_ids import new_unique_id
 from kerolox.node.broker import sends
 from kerolox.node.broker.due_times import DELAY, TIMERS, is_half
@@ -90,7 +92,9 @@ async def send(request: web.Request, params: Send) -> Receipts:
         producer_group=PRODUCER_GROUP,
     )
     group, stored = await node.send(wanted, params.replica_group or None)
-    waits = stored.recall_handle or (len(items) == 1 and _waits(params.messages[0].properties))
+    waits = stored.recall_handle or (
+        len(items) == 1 and _waits(for_new_message(params.messages[0].properties))
+    )
     ids = zip(map(str, stored.ids), unique_ids, strict=True)
     return Receipts(
         [
@@ -100,7 +104,7 @@ async def send(request: web.Request, params: Send) -> Receipts:
     )
 
 
-def _waits(properties: dict[str, str]) -> bool:
+def _waits(properties: Mapping[str, str]) -> bool:
     """A receipt does not say. A retry that went straight to the dead letters may have any level."""
     try:
         return is_half(properties) or int(properties.get(DELAY, 0)) > 0
@@ -111,7 +115,7 @@ def _waits(properties: dict[str, str]) -> bool:
 def _timer(message: NewMessage) -> dict[str, str]:
     given = {"TIMER_DELAY_MS": message.delay_ms, "TIMER_DELIVER_MS": message.deliver_at_ms}
     timer = {name: str(value) for name, value in given.items() if value is not UNSET}
-    if timer and len(timer) + len(message.properties.keys() & {DELAY, *TIMERS}) > 1:
+    if timer and len(timer) + len(for_new_message(message.properties).keys() & {DELAY, *TIMERS}) > 1:
         raise InvalidArgument(
             "it has two delays; give only one of delay_ms, deliver_at_ms and a timer's property"
         )

@@ -108,6 +108,20 @@ def test_json_lines_carry_their_own_fields_and_what_tail_prints_can_be_sent_agai
     ]
 
 
+def test_a_json_body_keeps_its_numbers_and_names_as_they_were_written(aimed):
+    body = '{"id":123456789012345678901234567890,"price":1.10,"far":1e999,"a":-0,"a":0.1234567890123456789}'
+    aimed.output("send", "exact", "--jsonl", stdin=f'{{"body": {body.replace(",", ", ")}}}\n'.encode())
+    assert [message["body"] for message in aimed.json_lines("message", "list", "exact")] == [body]
+
+
+def test_a_message_that_was_delayed_is_sent_again_without_its_delay(aimed):
+    aimed.output("send", "waited", "x", "--delay", "10ms")
+    printed = aimed.output("tail", "waited", "--from", "earliest", "--count", "1", "--json")
+    receipts = aimed.output("send", "again", "--jsonl", "--json", stdin=printed.encode() * 2)
+    assert [json.loads(line)["queue_offset"] for line in receipts.splitlines()] == [0, 1]
+    aimed.output("send", "again", "--jsonl", "--delay", "1h", stdin=printed.encode())
+
+
 @pytest.mark.parametrize("bad", ["{", "[]", '{"bdy": "x"}', '{"body": "x", "keys": "k"}', '{"body": ""}'])
 def test_send_names_the_line_that_it_cannot_read_and_stores_only_those_before(aimed, bad):
     good = '{"body": "x"}\n'

@@ -29,6 +29,10 @@ def _store_batch(request):
     return request.reply(0, STORED | {"msgId": ",".join(STORED["msgId"] for _ in decode_batch(request.body))})
 
 
+def _offset_key(request):
+    return tuple(request.fields[name] for name in ("consumerGroup", "topic", "bname", "queueId"))
+
+
 class ScriptedNode:
     """`answers` maps a request code to a function that gives a response, None for silence, or HANG_UP."""
 
@@ -38,6 +42,7 @@ class ScriptedNode:
         self.masters = {"broker-a": self}
         self.replicas = []
         self.members = set()
+        self.offsets = {}
         self.answers = {
             RequestCode.GET_ROUTEINFO_BY_TOPIC: self._route,
             RequestCode.GET_BROKER_CLUSTER_INFO: self._cluster,
@@ -45,10 +50,10 @@ class ScriptedNode:
             RequestCode.SEND_BATCH_MESSAGE: _store_batch,
             RequestCode.HEART_BEAT: self._join,
             RequestCode.GET_CONSUMER_LIST_BY_GROUP: self._members,
-            RequestCode.QUERY_CONSUMER_OFFSET: lambda request: request.reply(22),
+            RequestCode.QUERY_CONSUMER_OFFSET: self._read_offset,
             RequestCode.GET_MIN_OFFSET: lambda request: request.reply(0, {"offset": "0"}),
             RequestCode.PULL_MESSAGE: lambda request: None,
-            RequestCode.UPDATE_CONSUMER_OFFSET: lambda request: request.reply(0),
+            RequestCode.UPDATE_CONSUMER_OFFSET: self._commit,
             RequestCode.UNREGISTER_CLIENT: lambda request: request.reply(0),
         }
         self.transports = []
@@ -92,6 +97,14 @@ class ScriptedNode:
     def _join(self, request):
         self.members.add(orjson.loads(request.body)["clientID"])
         return request.reply(0)
+
+    def _commit(self, request):
+        self.offsets[_offset_key(request)] = request.fields["commitOffset"]
+        return request.reply(0)
+
+    def _read_offset(self, request):
+        offset = self.offsets.get(_offset_key(request))
+        return request.reply(22) if offset is None else request.reply(0, {"offset": offset})
 
     def _members(self, request):
         return request.reply(0, body=orjson.dumps({"consumerIdList": list(self.members)}))

@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import ContextVar
 
 import pytest
 
@@ -95,6 +96,24 @@ def test_handlers_run_side_by_side_and_a_failure_comes_again(client, topic, grou
     with client.consumer(topic, group=group, retry_delays=[1]) as consumer:
         consumer.run(handle, concurrency=4)
     assert sorted(tries) == [(0, 0), (0, 1), (1, 0), (2, 0), (3, 0)]
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_each_call_of_a_handler_has_its_own_copy_of_the_context(client, topic, group, concurrency):
+    for _ in range(4):
+        client.producer().send(topic, "1")
+    tenant, seen = ContextVar("tenant", default=None), []
+
+    def handle(message):
+        seen.append(tenant.get())
+        tenant.set(message.id)
+        if len(seen) == 4:
+            consumer.stop()
+
+    tenant.set("outer")
+    with client.consumer(topic, group=group) as consumer:
+        consumer.run(handle, concurrency=concurrency)
+    assert [*seen, tenant.get()] == ["outer"] * 5
 
 
 def test_a_check_runs_in_a_thread_that_may_use_the_client(client, topic, group):

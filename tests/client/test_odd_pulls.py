@@ -14,10 +14,11 @@ from kerolox.client.routes import Queue
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import ONE_WAY, Command
 from kerolox.protocol.record import decode_records
-from tests.client.helpers import eventually, take
+from tests.client.helpers import PATIENCE_S, eventually, numbers_in, running, take
 from tests.client.scripted_node import HANG_UP, pulled, record
 
 PULL, COMMIT = RequestCode.PULL_MESSAGE, RequestCode.UPDATE_CONSUMER_OFFSET
+SEND_BACK, SEND = RequestCode.CONSUMER_SEND_MSG_BACK, RequestCode.SEND_MESSAGE
 
 
 def commits(node):
@@ -66,8 +67,8 @@ async def test_an_offset_outside_the_queue_goes_on_from_its_oldest_message(
 
 
 async def test_an_error_on_reading_the_offset_is_never_taken_for_no_offset(node):
-    steps = [lambda r: r.reply(1), lambda r: HANG_UP, lambda r: r.reply(0, {"offset": "7"})]
-    node.script(RequestCode.QUERY_CONSUMER_OFFSET, *steps)
+    node.offsets["g", "T", "broker-a", "0"] = "7"
+    node.script(RequestCode.QUERY_CONSUMER_OFFSET, lambda r: r.reply(1), lambda r: HANG_UP)
     node.script(PULL, endless)
     async with connect(node.address) as client, client.consumer("T", group="g", start="latest") as consumer:
         assert [message.queue_offset for message in await take(consumer, 1)] == [7]
@@ -78,7 +79,7 @@ async def test_an_error_on_reading_the_offset_is_never_taken_for_no_offset(node)
     [
         (lambda request: request.reply(16, remark="not readable"), Refused, "not readable"),
         (
-            lambda request: pulled(request, record(0, b"hello").replace(b"hello", b"jello")),
+            lambda request: pulled(request, record(0)[:-1]),
             KeroloxError,
             "damaged",
         ),
@@ -131,7 +132,7 @@ async def test_a_consumer_that_is_not_read_stops_pulling(node):
         await take(consumer, 2)
         await eventually(lambda: commits(node))  # A second later, and the message in hand is not among them.
         assert commits(node) == [(0, 1)]
-        assert len(node.received(PULL)) == 2
+        assert [each.fields["subscription"] for each in node.received(PULL)].count("*") == 2
 
 
 async def test_the_prefetch_is_bounded_in_bytes_however_many_queues_answer():
@@ -140,12 +141,12 @@ async def test_the_prefetch_is_bounded_in_bytes_however_many_queues_answer():
     for cursor in cursors:
         prefetch.add(cursor, [large], 1)
     assert sum(cursor.pulled_to == 1 for cursor in cursors) == MAX_PREFETCH_BYTES // 2**22
-    waiting = asyncio.create_task(prefetch.wait_for_room(cursors[-1]))
+    waiting = asyncio.create_task(prefetch.wait_for_room(cursors[-1], PATIENCE_S))
     await asyncio.sleep(0)
     assert not waiting.done()
     for cursor in cursors:
         prefetch.drop(cursor)
-    await waiting
+    assert await waiting
 
 
 async def test_a_replica_group_that_is_down_does_not_stop_the_reading_of_another(node):
@@ -160,7 +161,7 @@ async def test_the_first_commit_is_answered_before_the_others_are_sent(node):
     node.answers[RequestCode.GET_MAX_OFFSET] = lambda request: request.reply(0, {"offset": "5"})
     node.script(COMMIT, lambda request: HANG_UP)
     async with connect(node.address) as client, client.consumer("T", group="g", start="latest"):
-        assert commits(node) == [(0, 5), (0, 5), (1, 5), (2, 5)]
+        assert commits(node) == [(1, 5), (1, 5), (2, 5), (0, 5)]
 
 
 async def test_a_long_poll_is_dropped_on_the_word_of_two_nodes_and_not_of_one(node, make_node):
@@ -212,15 +213,78 @@ async def test_without_its_lock_a_consumer_hands_out_nothing_and_commits_nothing
     assert commits(node) == [(0, 51)]
 
 
-async def test_a_failure_that_the_broker_will_not_take_back_is_never_committed(node, monkeypatch):
+def three(request):
+    """A queue of the numbers 0, 1 and 2."""
+    first = int(request.fields["queueOffset"])
+    return pulled(request, *(record(n, b"%d" % n) for n in range(first, 3))) if first < 3 else None
+
+
+async def test_a_failure_that_cannot_reach_the_broker_comes_again_and_is_not_committed(node, monkeypatch):
     monkeypatch.setattr("kerolox.client.retries.UNSENT_REST_S", 0.01)
-    node.answers |= {PULL: endless, RequestCode.CONSUMER_SEND_MSG_BACK: lambda request: request.reply(14)}
-    async with connect(node.address, timeout=1) as client:
-        with pytest.raises(Refused, match="not yours"):
-            async with client.consumer("T", group="g") as consumer:
-                await consumer.retry((await take(consumer, 2))[1])
-                node.answers[RequestCode.CONSUMER_SEND_MSG_BACK] = lambda request: request.reply(
-                    16, remark="not yours"
-                )
-                await consumer.run(lambda message: 1 / (message.queue_offset - 1))
-    assert commits(node) == [(0, 1)]
+    node.answers |= {PULL: three, SEND_BACK: lambda request: HANG_UP}
+    async with connect(node.address, timeout=0.5) as client, client.consumer("T", group="g") as consumer:
+        await consumer.retry((await take(consumer, 2))[1])
+        (again,) = await take(consumer, 1)
+        await consumer.retry(again)
+    assert (again.body, again.retries, commits(node)[-1]) == (b"1", 0, (0, 1))
+
+
+@pytest.mark.parametrize("code", [1, 13, 16])
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_a_message_that_the_broker_refuses_holds_back_only_the_commit(node, monkeypatch, ordered, code):
+    monkeypatch.setattr("kerolox.client.retries.UNSENT_REST_S", 0.01)
+    monkeypatch.setattr("kerolox.client.offsets.COMMIT_EVERY_S", 0.01)
+    node.answers |= dict.fromkeys([SEND_BACK, SEND], lambda request: request.reply(code))
+    node.answers |= {PULL: three, RequestCode.LOCK_BATCH_MQ: grant, RequestCode.UNLOCK_BATCH_MQ: grant}
+    tries = []
+
+    async def fail_at_1(message):
+        tries.append((int(message.body), message.retries))
+        assert message.body != b"1"
+
+    async with (
+        connect(node.address) as client,
+        running(client.consumer("T", group="g", ordered=ordered, retry_delays=[0]), fail_at_1),
+    ):
+        await eventually(lambda: len(node.received(SEND)) > 5)
+        assert (sorted(tries), commits(node)[-1]) == ([(0, 0), (1, 0), (1, 1), (2, 0)], (0, 1))
+        node.answers[SEND_BACK] = lambda request: request.reply(0)
+        await eventually(lambda: commits(node)[-1] == (0, 3))
+    assert node.received(SEND_BACK)[-1].fields["delayLevel"] == "-1"
+
+
+async def test_a_damaged_body_becomes_a_dead_letter_at_once_and_spoils_no_other(node):
+    records = [record(0, b"hello").replace(b"hello", b"jello"), record(1, b"1")]
+    node.script(PULL, lambda request: pulled(request, *records))
+    node.answers[SEND_BACK] = lambda request: request.reply(0)
+    async with connect(node.address) as client, client.consumer("T", group="g") as consumer:
+        (damaged,) = await take(consumer, 1)
+        with pytest.raises(UnreadableBody, match="damaged"):
+            _ = damaged.body
+        await consumer.retry(damaged)
+        assert numbers_in(await take(consumer, 1)) == [1]
+    assert ([each.fields["delayLevel"] for each in node.received(SEND_BACK)], commits(node)) == (
+        ["-1"],
+        [(0, 2)],
+    )
+
+
+async def test_a_new_replica_group_is_read_from_its_start_by_a_group_that_began_at_the_end(node, make_node):
+    old = await make_node()
+    old.members, old.masters = node.members, node.masters
+    node.masters["broker-b"] = old
+    old.answers[RequestCode.QUERY_CONSUMER_OFFSET] = lambda request: request.reply(0, {"offset": "3"})
+    node.answers[PULL] = three
+    async with connect(node.address) as client, client.consumer("T", group="g", start="latest") as consumer:
+        assert numbers_in(await take(consumer, 3)) == [0, 1, 2]
+
+
+async def test_a_replica_group_that_was_down_when_a_group_began_is_read_from_that_time(node, make_node):
+    late = await make_node()
+    late.masters, node.masters["broker-b"] = node.masters, None
+    node.answers[RequestCode.GET_MAX_OFFSET] = lambda request: request.reply(0, {"offset": "3"})
+    late.answers[RequestCode.SEARCH_OFFSET_BY_TIMESTAMP] = lambda request: request.reply(0, {"offset": "2"})
+    late.answers[PULL] = three
+    async with connect(node.address) as client, client.consumer("T", group="g", start="latest") as consumer:
+        node.masters["broker-b"] = late
+        assert numbers_in(await take(consumer, 1)) == [2]
