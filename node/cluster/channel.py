@@ -196,7 +196,7 @@ class Channel:
         router, request, route = self.router, call.request, self._home
         if type(request) in self._first and self._answer_here(self._first, call):
             return
-        if isinstance(request, Registration):
+        if is_registration := isinstance(request, Registration):
             self._note(request, call)
         if call.replica_group:
             route = self._route_for(call.replica_group)
@@ -204,6 +204,8 @@ class Channel:
             if router.quiet and self.origin is not Origin.PEER:
                 raise NotYet("handing_over", "the master is stopping or handing over", "Retry in a moment")
             route.broker.handle(call)
+            if is_registration:
+                router.release_soon()  # A pull may be held for its filter, or a reply for its requester.
         elif not (route.group == router.group and self._answer_here(router.on_replica, call)):
             self._forward(route, call)
 
@@ -224,7 +226,6 @@ class Channel:
         return self._routes[group]
 
     def _note(self, request: Registration, call: Call) -> None:
-        self.router.release_soon()  # A pull may be held for its filter, or a reply for its requester.
         if self.origin is not Origin.PEER:
             self._registrations.note(request, call)
             for route in self._routes.values():

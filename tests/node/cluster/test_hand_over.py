@@ -116,3 +116,17 @@ async def test_a_switchover_is_called_off_rather_than_discard_an_early_answer(tm
         with pytest.raises(Unfinished, match="did not take over"):
             await cluster.nodes["w"].switch_over(GROUP, slave)
         assert cluster.group("w")["master"] == master
+
+
+async def test_a_held_heartbeat_is_not_tried_again_until_something_changes(lone, wire, monkeypatch):
+    router = lone.nodes["a"].member.router
+    router.set_quiet(True)
+    heartbeat = asyncio.create_task(wire.heartbeat("c"))
+    (session,) = await eventually(lambda: list(router.holding))
+    wake_ups = []
+    with monkeypatch.context() as patch:
+        patch.setattr(router, "release_soon", lambda: wake_ups.append(1))
+        session.release()
+    assert (len(session.held), wake_ups) == (1, [])
+    router.set_quiet(False)
+    assert (await heartbeat).code == 0
