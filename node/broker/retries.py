@@ -9,6 +9,7 @@ from kerolox.node.broker.group_settings import settings_of
 from kerolox.node.broker.locks import Locks
 from kerolox.node.broker.lookups import check_reader, no_such_message
 from kerolox.node.broker.reads import Reads
+from kerolox.node.broker.retry_size import ORIGIN_ID, RETRY_TOPIC, fitted
 from kerolox.node.broker.scheduler import Scheduler
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, DELAY_LEVELS_S, RETRY_PREFIX, group_name_fault
 from kerolox.protocol.properties import UNIQUE_KEY
@@ -16,8 +17,6 @@ from kerolox.protocol.record import Record, decode_records
 from kerolox.store import STATE_TOPIC
 from kerolox.store.log.parked_records import PARKED_TOPIC, Kind, Message
 
-RETRY_TOPIC = "RETRY_TOPIC"
-ORIGIN_ID = "ORIGIN_MESSAGE_ID"
 FIRST_LEVEL = 3
 MAX_RECONSUME_TIMES = 2**31 - 1
 
@@ -46,7 +45,7 @@ class Retries:
         group = message.topic.removeprefix(RETRY_PREFIX)
         if message.reconsume_times > self._max_retries(group, asked_max) or self._locks.holds_any(group):
             return _dead_letter(message, group), None
-        return message, self._back_off(message)
+        return self._retry(message)
 
     async def send_back(self, request: SendBack, call: Call) -> None:
         group, level = request.group, request.delay_level
@@ -59,13 +58,14 @@ class Retries:
             topic=RETRY_PREFIX + group, queue_id=0, reconsume_times=min(tries + 1, MAX_RECONSUME_TIMES)
         )
         defaults = {RETRY_TOPIC: record.topic, ORIGIN_ID: str(record.id), UNIQUE_KEY: str(record.id)}
-        message = message.having({name: properties.get(name, value) for name, value in defaults.items()})
+        # In any other topic, a RETRY_TOPIC is one that its producer copied from another message.
+        kept = defaults if record.topic == message.topic else (UNIQUE_KEY,)
+        message = message.having(defaults | {name: properties[name] for name in kept if name in properties})
         if level < 0 or tries >= self._max_retries(group, request.max_retries):
             self._scheduler.put(_dead_letter(message, group), None)
         else:
             level = min(level or FIRST_LEVEL + max(tries, 0), len(DELAY_LEVELS_S))
-            message = message.having({DELAY: str(level)})
-            self._scheduler.put(message, self._back_off(message))
+            self._scheduler.put(*self._retry(message.having({DELAY: str(level)})))
 
     async def _read(self, request: SendBack) -> Record:
         """After a failover that lost messages, another one may lie at the offset. Its id tells."""
@@ -77,9 +77,10 @@ class Retries:
         check_reader(request.reader, data)
         return record
 
-    def _back_off(self, message: Message) -> Due | None:
+    def _retry(self, message: Message) -> tuple[Message, Due | None]:
         due = delay_of(message.properties, self._scheduler.now_ms())
-        return due._replace(kind=Kind.RETRY) if due and due.kind is Kind.DELAY else due
+        due = due._replace(kind=Kind.RETRY) if due and due.kind is Kind.DELAY else due
+        return fitted(message, waits=due is not None), due
 
     def _max_retries(self, group: str, asked: int) -> int:
         return asked if asked >= 0 else settings_of(self._appender.state(), group)["retryMaxTimes"]
@@ -92,4 +93,5 @@ def _has_id(record: Record, claimed: str) -> bool:
 
 def _dead_letter(message: Message, group: str) -> Message:
     """Without its waits, so that a copy of it is delivered at once."""
-    return message.without(DELAY, *TIMERS)._replace(topic=DEAD_LETTER_PREFIX + group, queue_id=0)
+    letter = message.without(DELAY, *TIMERS)._replace(topic=DEAD_LETTER_PREFIX + group, queue_id=0)
+    return fitted(letter, waits=False)

@@ -51,7 +51,8 @@ class Scheduler:
         if due and len(self.store.parked) >= MAX_PARKED:
             cause = f"{MAX_PARKED:,} timers, retries and half messages are waiting already"
             raise Unavailable("too_many_waiting", cause, "Retry when some have been delivered")
-        _or_refuse(self.store.parking.check_fits, message, parked=due is not None)
+        grows = due is not None and due.kind is not Kind.RETRY  # A retry is `fitted` with its marks.
+        _or_refuse(self.store.parking.check_fits, message, parked=grows)
 
     def put(self, message: Message, due: Due | None) -> None:
         self.check(message, due)

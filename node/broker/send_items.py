@@ -2,6 +2,7 @@
 
 from kerolox.node.broker.due_times import DELAY, IS_HALF, TIMERS
 from kerolox.node.broker.errors import IllegalMessage, Refusal, TooLarge
+from kerolox.node.broker.retry_size import ROOM_IN_PROPERTIES_BYTES
 from kerolox.protocol.batch import ItemCursor, decode_batch, encode_batch
 from kerolox.protocol.buffers import Bytes
 from kerolox.protocol.errors import ProtocolError
@@ -13,7 +14,8 @@ from kerolox.store.log.parked_records import PARKED, SOURCE
 
 MAX_BATCH_MESSAGES = 8192  # The response lists their ids in its header, which has a limit too.
 
-_MAX_PROPERTIES_BYTES = MAX_PROPERTIES_BYTES - CHECKSUM_BYTES
+_MAX_PROPERTIES_BYTES = MAX_PROPERTIES_BYTES - CHECKSUM_BYTES - ROOM_IN_PROPERTIES_BYTES
+_MAX_RESENT_BYTES = MAX_PROPERTIES_BYTES + 1024  # A consumer adds its own to a message that it sends again.
 _UNIQUE_KEY = UNIQUE_KEY.encode() + b"\x01"
 # A client may have copied these from a message.
 _BROKERS_OWN = {name: name.encode() for name in (CHECKSUM, "POP_CK", PARKED, SOURCE)}
@@ -73,9 +75,15 @@ def stamped(properties: bytes, stamp: bytes) -> bytes:
     if properties and properties[-1] != 2:
         properties += b"\x02"
     if len(properties) + len(stamp) > _MAX_PROPERTIES_BYTES:
-        cause = f"the message's properties take {len(properties):,} bytes"
-        raise TooLarge("too_large", cause, f"Keep them within {_MAX_PROPERTIES_BYTES - len(stamp):,}")
+        raise _too_large(properties, stamp)
     return properties + stamp
+
+
+def resent(properties: bytes, stamp: bytes) -> dict[str, str]:
+    """Those of a send to a retry topic, which are `fitted` later."""
+    if len(properties) > _MAX_RESENT_BYTES:
+        raise _too_large(properties, stamp)
+    return decode_properties(cleaned(properties)) | decode_properties(stamp)
 
 
 def cleaned(properties: bytes) -> bytes:
@@ -95,6 +103,11 @@ def batched(properties: bytes) -> bytes:
 
 def cleaned_batch(batch: bytes) -> bytes:
     return encode_batch([(flag, body, batched(properties)) for flag, body, properties in decode_batch(batch)])
+
+
+def _too_large(properties: bytes, stamp: bytes) -> Refusal:
+    cause = f"the message's properties take {len(properties):,} bytes"
+    return TooLarge("too_large", cause, f"Keep them within {_MAX_PROPERTIES_BYTES - len(stamp):,}")
 
 
 def cannot_wait() -> Refusal:

@@ -9,6 +9,7 @@ from kerolox.store.log.writer cimport Writer
 cdef class Sends:
     cdef object _master, _appender, _catalog, _scheduled, _host, _unique_count, _next_queue
     cdef bytes _store_host, _stamp
+    cdef Py_ssize_t _room_bytes, _sure_body_bytes
     cdef str _unique_prefix
     cdef PropertyScan _scan
     cdef ItemWriter _item

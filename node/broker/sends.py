@@ -9,13 +9,22 @@ from kerolox.node.broker.appender import Appender, disk_full
 from kerolox.node.broker.call import Call, Handled, Handlers, Write
 from kerolox.node.broker.errors import IllegalMessage, Malformed, NotYet, Refusal, TooLarge, as_refusal
 from kerolox.node.broker.light_queues import check_light_queues, named_light_queues, reserve_light_queues
+from kerolox.node.broker.retry_size import ROOM_IN_SEGMENT_BYTES
 from kerolox.node.broker.scheduled_sends import ScheduledSends
-from kerolox.node.broker.send_items import PropertyScan, batched, cannot_wait, cleaned, cleaned_batch, stamped
+from kerolox.node.broker.send_items import (
+    PropertyScan,
+    batched,
+    cannot_wait,
+    cleaned,
+    cleaned_batch,
+    resent,
+    stamped,
+)
 from kerolox.node.broker.topics import Catalog, Topic, no_such_queue, not_permitted
 from kerolox.protocol.batch import ItemWriter, decode_batch
 from kerolox.protocol.flags import INNER_BATCH_MASK, MULTI_TAG, PERM_WRITE, TRANSACTION_MASK
 from kerolox.protocol.light_queues import MULTI_DISPATCH
-from kerolox.protocol.limits import MAX_BODY_BYTES, REGION, RETRY_PREFIX
+from kerolox.protocol.limits import MAX_BODY_BYTES, MAX_PROPERTIES_BYTES, REGION, RETRY_PREFIX
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.properties import (
     UNIQUE_KEY,
@@ -108,6 +117,8 @@ class Sends:
         self._unique_prefix = host.random_id().upper()
         self._unique_count = 0
         self._next_queue = 0
+        self._room_bytes = master.store.settings.segment_size_bytes - ROOM_IN_SEGMENT_BYTES
+        self._sure_body_bytes = min(MAX_BODY_BYTES, self._room_bytes - MAX_PROPERTIES_BYTES)
 
     def send(self, request: SendMessages, call: Call) -> Handled:
         writer, born_host, messages = self._writer(), call.caller.born_host, 0
@@ -142,8 +153,8 @@ class Sends:
 
     def _stage(self, writer: Writer, send: Send, stored: Topic | None, born_host: bytes) -> Receipt:
         name, queue_id, sys_flag, body = send.topic, send.queue_id, send.sys_flag, send.body
-        if not 0 < len(body) <= MAX_BODY_BYTES:
-            raise _bad_body(len(body))
+        if not 0 < len(body) <= self._sure_body_bytes:
+            self._check_size(send)
         if sys_flag & INNER_BATCH_MASK:
             raise IllegalMessage("not_served", "Kerolox does not serve inner batches", "Send a plain message")
         topic = stored or self._catalog.for_first_send(
@@ -164,10 +175,14 @@ class Sends:
             if send.is_batch:
                 items = self._checked_batch(writer, send)
             elif self._scan.is_special or sys_flag & TRANSACTION_MASK or name.startswith(RETRY_PREFIX):
-                check_light_queues(writer, [properties])
+                if name.startswith(RETRY_PREFIX):
+                    decoded = resent(properties, stamp)
+                else:
+                    check_light_queues(writer, [properties])
+                    decoded = decode_properties(stamped(cleaned(properties), stamp))
                 message = Message(
                     name, queue_id, send.flag, sys_flag, send.born_ms, born_host, send.reconsume_times,
-                    body, decode_properties(stamped(cleaned(properties), stamp)),
+                    body, decoded,
                 )  # fmt: skip
                 return self._schedule(writer, send, message, None if stored else topic)
             else:
@@ -183,6 +198,15 @@ class Sends:
         except RecordTooLarge:
             raise self._too_large_for_segment() from None
         return Receipt(self._store_host, log_offsets, queue_id, queue_offset, unique_key)
+
+    def _check_size(self, send: Send) -> None:
+        """The message's retry must fit a segment too."""
+        if not 0 < len(send.body) <= MAX_BODY_BYTES:
+            raise _bad_body(len(send.body))
+        if len(send.body) + len(send.properties) > self._room_bytes and not send.topic.startswith(
+            RETRY_PREFIX
+        ):
+            raise self._too_large_for_segment()
 
     def _checked_batch(self, writer: Writer, send: Send) -> bytes:
         if send.sys_flag & TRANSACTION_MASK:

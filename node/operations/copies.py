@@ -6,12 +6,12 @@ All copies share one unique key, so the key index finds them. Without it, only o
 from msgspec import UNSET
 
 from kerolox.node.broker.pace import Pace
-from kerolox.node.broker.retries import ORIGIN_ID, RETRY_TOPIC
+from kerolox.node.broker.retry_size import ORIGIN_ID, RETRY_TOPIC
 from kerolox.node.operations import requests, results
 from kerolox.node.operations.context import Context
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from kerolox.protocol.record import Record, decode_records
-from kerolox.store.log.parked_records import SOURCE, Outcome, Parked
+from kerolox.store.log.parked_records import PARKED_TOPIC, SOURCE, Outcome, Parked
 
 MAX_COPIES = 64  # Of one unique key in one topic. Only the newest copy of each message matters.
 MAX_COPIES_BYTES = 8 * 2**20
@@ -19,7 +19,8 @@ STEPS_PER_LOOKUP = 100
 
 
 def origin_of(record: Record) -> requests.Origin:
-    properties, own_id = record.properties, str(record.id)
+    is_copy = record.topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX, PARKED_TOPIC))
+    properties, own_id = record.properties if is_copy else {}, str(record.id)  # A producer may copy them too.
     return requests.Origin(
         record.unique_key or own_id,
         properties.get(RETRY_TOPIC, record.topic),

@@ -16,6 +16,17 @@ async def fail(message):
     raise RuntimeError("no")
 
 
+async def test_a_message_with_large_properties_is_retried_and_dies_whole(client, topic, group):
+    await client.create_topic(topic, queues=1)
+    await client.producer().send(topic, "1", properties={"big": "x" * 32_200})
+    async with (
+        running(client.consumer(topic, group=group, retry_delays=[1]), fail),
+        client.consumer(f"%DLQ%{group}", group=f"{group}-support") as dead_letters,
+    ):
+        (dead,) = await take(dead_letters, 1)
+    assert (dead.retries, dead.properties["big"]) == (2, "x" * 32_200)
+
+
 async def test_a_message_that_the_broker_cannot_find_is_given_back_as_a_copy(client, topic, group):
     await client.create_topic(topic, queues=1)
     receipt = await client.producer().send(topic, "1", tag="paid", keys="k", properties={"own": "1"})

@@ -6,6 +6,7 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 import orjson
 import pytest
 
+from kerolox.node.broker.scheduled_sends import Plan
 from kerolox.node.broker.scheduler import Scheduler
 from kerolox.node.broker.topic_marks import TOPICS
 from kerolox.node.broker.topics import plain_topic
@@ -296,6 +297,74 @@ async def test_a_message_that_is_sent_back_returns_later_each_time_and_then_dies
     for record in dead:
         assert (record.body, record.properties["RETRY_TOPIC"]) == (b"poison", "t")
         assert record.properties["ORIGIN_MESSAGE_ID"] == first.fields["msgId"]
+
+
+async def largest(wire, topic, refused, make):
+    """Store the largest message that `make` gives and the broker takes, and return its record."""
+    taken = 1
+    while refused - taken > 1:
+        size = (taken + refused) // 2
+        taken, refused = (size, refused) if (await make(size)).code == 0 else (taken, size)
+    end = int((await wire.ask(RequestCode.GET_MAX_OFFSET, topic=topic, queueId=0)).fields["offset"])
+    return decode_records((await wire.pull(topic, end - 1, wait_ms=5000)).body)[0]
+
+
+async def test_the_largest_messages_that_are_taken_are_retried_and_die_whole(tmp_path):
+    topic, group = "t" * 127, "g" * 120
+    async with running(tmp_path, host="::1") as cluster:
+        wire = await cluster.wire("a")
+        makers = (
+            (2**15, lambda size: wire.send(topic, properties={"p": "x" * size})),
+            (2**15, lambda size: wire.send_batch(topic, [(b"x", {"p": "x" * size})])),
+            (2**20, lambda size: wire.send(topic, bytes(size), properties={"p": "x"})),
+        )
+        originals = [await largest(wire, topic, *each) for each in makers]
+        for record in originals:
+            assert (await send_back(wire, record, group=group, originMsgId="")).code == 0
+
+        async def read(name, offset):
+            return decode_records((await wire.pull(name, offset, wait_ms=5000)).body)[0]
+
+        for at, original in enumerate(originals):
+            retry = await read(f"%RETRY%{group}", at)
+            assert (await send_back(wire, retry, level=-1, group=group)).code == 0
+            for copy in (retry, await read(f"%DLQ%{group}", at)):
+                assert (copy.body, copy.properties["p"]) == (original.body, original.properties["p"])
+                assert (copy.properties["RETRY_TOPIC"], bool(copy.unique_key)) == (topic, True)
+    assert len(originals[0].properties["p"]) > 32_200
+
+
+async def test_an_old_message_with_no_room_for_a_retry_loses_its_largest_property_and_says_so(
+    lone, monkeypatch
+):
+    wire, store = lone
+    monkeypatch.setattr("kerolox.node.broker.scheduled_sends.ScheduledSends.plan", with_no_room)
+    await wire.stored("t", properties={"DELAY": "0"})
+    monkeypatch.undo()
+    (old,) = await records(wire, "t")
+    assert (await send_back(wire, old, level=18)).code == 0
+    assert (await send_back(wire, old, level=-1)).code == 0
+    added = {"RETRY_TOPIC": "t", "ORIGIN_MESSAGE_ID": str(old.id), "DELAY": "18", "MAX_OFFSET": "1"}
+    await wire.stored("%RETRY%g", properties=old.properties | added, j=1)  # As stock consumers do.
+    await wire.stored("%RETRY%g", properties=old.properties | added, j=17)
+    copies = [each.message async for each in store.pending()] + await records(wire, "%DLQ%g", 2)
+    expected = {"UNIQ_KEY": "U", "own": "1", "RETRY_TOPIC": "t", "KEROLOX_TRIMMED_FROM": str(old.id)}
+    assert len(copies) == 4
+    for copy in copies:
+        assert expected.items() <= copy.properties.items() and "big" not in copy.properties
+
+
+def with_no_room(self, message, producer_group, max_retries):
+    return Plan(message._replace(properties={"UNIQ_KEY": "U", "own": "1", "big": "x" * 32_725}), None)
+
+
+async def test_a_retry_names_its_own_topic_whatever_its_producer_copied(lone):
+    wire, _ = lone
+    await wire.stored("t", properties={"RETRY_TOPIC": "other", "ORIGIN_MESSAGE_ID": "0" * 32})
+    (original,) = await records(wire, "t")
+    await send_back(wire, original, level=-1)
+    (dead,) = await records(wire, "%DLQ%g")
+    assert (dead.properties["RETRY_TOPIC"], dead.properties["ORIGIN_MESSAGE_ID"]) == ("t", str(original.id))
 
 
 async def test_a_half_message_cannot_be_fetched_by_sending_it_back(lone):

@@ -123,7 +123,7 @@ async def test_bad_input_gets_rocketmqs_code_and_a_plain_remark_and_stores_nothi
 async def test_the_largest_body_and_properties_are_stored(tmp_path):
     async with running(tmp_path, store=dataclasses.replace(SMALL_STORE, segment_size_bytes=2**24)) as cluster:
         wire = await cluster.wire("a")
-        await wire.stored("t", bytes(4 * 2**20), properties={"UNIQ_KEY": "U", "p": "x" * 32_680})
+        await wire.stored("t", bytes(4 * 2**20), properties={"UNIQ_KEY": "U", "p": "x" * 32_250})
         assert isinstance(decode_record((await wire.pull("t")).body), Record)
 
 
