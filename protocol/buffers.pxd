@@ -15,7 +15,7 @@ cdef class Bytes:
     cpdef void open(self, object data)
     cdef int check(self, Py_ssize_t start, Py_ssize_t end) except -1 nogil
     cpdef int byte(self, Py_ssize_t at) except -1 nogil
-    @cython.locals(ones=int64_t)
+    @cython.locals(one=int64_t)
     cpdef int64_t read_uint(self, Py_ssize_t at, int width) except -1 nogil
     @cython.locals(value=int64_t)
     cpdef int64_t read_int(self, Py_ssize_t at, int width) except? -1 nogil

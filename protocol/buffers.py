@@ -46,7 +46,7 @@ class Bytes:
             PyObject_GetBuffer(data, cython.address(self._view), PyBUF_SIMPLE)
             self._start, self.size = cython.cast(cython.p_uchar, self._view.buf), self._view.len
         else:
-            self._start, self.size = data, len(data)
+            self._start, self.size = bytes(data) if isinstance(data, memoryview) else data, len(data)
 
     def check(self, start: int, end: int) -> int:
         if not 0 <= start <= end <= self.size:
@@ -61,8 +61,13 @@ class Bytes:
 
     def read_uint(self, at: int, width: int) -> int:
         """Of at most 4 bytes."""
-        ones = 0xFFFFFFFF
-        return self.read_int(at, width) & (ones >> (32 - 8 * width))
+        if cython.compiled:
+            one = 1
+            return self.read_int(at, width) & ((one << 8 * width) - 1)
+        else:  # noqa: RET505
+            if not 0 <= at <= self.size - width:
+                raise IndexError("a number lies outside its buffer")
+            return _from_bytes(self._start[at : at + width])
 
     def read_int(self, at: int, width: int) -> int:
         """Of 1 to 8 bytes."""
@@ -77,7 +82,7 @@ class Bytes:
                 value = value * 256 + self._start[index]
             return value
         else:  # noqa: RET505 (Cython drops only a whole branch.)
-            return int.from_bytes(self._start[at : at + width], signed=True)
+            return _from_bytes(self._start[at : at + width], signed=True)
 
     def cut(self, start: int, end: int) -> bytes:
         self.check(start, end)
@@ -99,15 +104,16 @@ class Bytes:
         return str(self._start[start:end], "utf-8")
 
     def has(self, word: bytes, at: int) -> bool:
-        if not 0 <= at <= self.size - len(word):
-            return False
         if cython.compiled:
+            if not 0 <= at <= self.size - len(word):
+                return False
             return not memcmp(self._start + at, cython.cast(cython.p_char, word), len(word))
-        return bool(self._start[at : at + len(word)] == word)
+        return at >= 0 and self._start.startswith(word, at)
 
     def find(self, word: bytes, start: int, end: int) -> int:
         """Where `word`, which is not empty, first lies in the range, or -1. A rare first byte is quickest."""
-        self.check(start, end)
+        if not 0 <= start <= end <= self.size:
+            raise IndexError("a range lies outside its buffer")
         if cython.compiled:
             while end - start >= len(word):
                 found = cython.cast(cython.p_uchar, memchr(self._start + start, word[0], end - start))
@@ -118,7 +124,8 @@ class Bytes:
                     return start
                 start += 1
             return -1
-        return int(self._start.find(word, start, end))
+        at: int = self._start.find(word, start, end)
+        return at
 
     def crc(self, start: int, end: int) -> int:
         self.check(start, end)
@@ -175,7 +182,8 @@ class Builder:
                 target[size - 1 - index] = 48 + rest % 10
                 rest //= 10
         else:
-            self.add(b"%d" % value)
+            self._data += b"%d" % value
+            self.size = len(self._data)
 
     def add_hex(self, value: int) -> None:
         """As 16 digits in upper case. It is not negative."""
@@ -241,4 +249,5 @@ def _store(target: Any, word: int) -> None:
         target[index] = word >> (56 - 8 * index) & 0xFF
 
 
+_from_bytes = int.from_bytes
 _MASKS = [2 ** (8 * width) - 1 for width in range(9)]

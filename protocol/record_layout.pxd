@@ -1,10 +1,10 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from kerolox.protocol.batch cimport ItemCursor
 from kerolox.protocol.buffers cimport Builder, Bytes
 
-cdef int64_t _V1, _V2, _BORN_V6, _STORE_V6, _CHECKSUM, _PLACE, _MIN, _MAX, _CRC_MASK
+cdef int64_t _V1, _V2, _BORN_V6, _STORE_V6, _CHECKSUM, _PLACE, _MIN, _MAX, _CRC_MASK, _FIVE_ZEROS
 cdef bytes _CHECKSUM_NAME
 
 
@@ -18,6 +18,7 @@ cdef class RecordCursor:
     cpdef int64_t claimed_size(self, int64_t start, int64_t log_offset) except -1
     cpdef bint move_to(self, int64_t start) except -1
     cpdef bint move_to_intact(self, int64_t start, int64_t log_offset, int64_t imported_end) except -1
+    @cython.locals(crc=uint64_t)
     cpdef bint checksum_holds(self) except -1
     cpdef bint body_crc_holds(self) except -1
     cpdef bint find_property(self, bytes marker) except -1
@@ -47,5 +48,5 @@ cdef class RecordBuilder:
     cpdef void add(self, ItemCursor item, int64_t queue_offset, int64_t log_offset, int64_t store_ms)
 
 
-cdef void _add_checksum(Builder output, int64_t crc)
-cdef int64_t _backward_digits(int64_t value) noexcept
+cdef void _add_checksum(Builder output, uint64_t crc)
+cdef int64_t _backward_digits(uint64_t value) noexcept

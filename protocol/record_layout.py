@@ -28,7 +28,7 @@ MAX_RECORD_BYTES = 16 * 2**20  # Far above the largest message. It bounds what a
 # The .pxd makes these C values, which other modules cannot import.
 _V1, _V2, _BORN_V6, _STORE_V6 = MAGIC_V1, MAGIC_V2, BORN_HOST_V6, STORE_HOST_V6
 _CHECKSUM, _PLACE, _MIN, _MAX = CHECKSUM_BYTES, PLACE_BYTES, MIN_RECORD_BYTES, MAX_RECORD_BYTES
-_CRC_MASK = 0x7FFFFFFF
+_CRC_MASK, _FIVE_ZEROS = 0x7FFFFFFF, int.from_bytes(b"00000")
 _CHECKSUM_NAME = CHECKSUM.encode() + b"\x01"
 
 
@@ -186,8 +186,7 @@ class RecordBuilder:
     def add(self, item: ItemCursor, queue_offset: int, log_offset: int, store_ms: int) -> None:
         """The item's properties are empty or end with their separator, and have no checksum of their own."""
         output, start = self.output, self.output.size
-        output.add_number(self.size_of(item), 4)
-        output.add_number(_V1, 4)
+        output.add_number(self.size_of(item) << 32 | _V1, 8)
         output.add_number(item.data.crc(item.body_start, item.body_end) & _CRC_MASK, 4)
         output.add_number(self._queue_id, 4)
         output.add_number(item.flag, 4)
@@ -267,4 +266,4 @@ def _backward_digits(value: int) -> int:
     return (
         (value % 10 << 32 | value // 10 % 10 << 24 | value // 100 % 10 << 16)
         | (value // 1000 % 10 << 8 | value // 10_000)
-    ) + 0x3030303030
+    ) + _FIVE_ZEROS

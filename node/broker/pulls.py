@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from functools import partial
+from functools import lru_cache, partial
 from math import inf
 
 from msgspec import Struct
@@ -39,6 +39,7 @@ MAX_PULL_BYTES = 1024 * 1024  # The first message goes out whatever its size.
 MAX_WAIT_MS = 60_000
 MAX_HELD_PULLS = 200_000
 MAX_HELD_BYTES = 32 * 1024 * 1024  # Of one connection's pulls and their filters.
+MAX_CACHED_NAMES = 4096
 TAG_BYTES = 100  # What a tag costs in a set, besides its text.
 
 
@@ -112,6 +113,11 @@ class _Hold:
     size_bytes: int
 
 
+@lru_cache(MAX_CACHED_NAMES)
+def _check_group_name(group: str) -> None:
+    check_name(group_name_fault(group))
+
+
 class Pulls:
     def __init__(
         self,
@@ -143,7 +149,7 @@ class Pulls:
 
     def pull(self, request: Pull, call: Call) -> PullResult | Handled:
         group, queue, state = request.group, (request.topic, request.queue_id), self._appender.known_state()
-        check_name(group_name_fault(group))
+        _check_group_name(group)
         self._check_queue(state, *queue)
         if settings := state.table(GROUP_SETTINGS).get(group):
             self._check_group(call.caller, group, settings)

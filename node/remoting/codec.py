@@ -52,7 +52,7 @@ def body_of(frame: Command) -> bytes:
 class Codec(NamedTuple):
     kind: type[Request[Any]]
     read: Callable[[Command], Request[Any]]  # Raises a Refusal.
-    answer: Callable[[Any, Command], Command | bytes] = lambda result, frame: ok(
+    answer: Callable[[Any, Command], Command | tuple[bytes, ...]] = lambda result, frame: ok(
         frame
     )  # A write's frame is bare.
     # READER or WRITER: before `read`, the user's rights replace that header field. They go with the frame.

@@ -63,7 +63,10 @@ class ForwardedConnection:
         link.start()
 
     def write(self, data: bytes) -> None:
-        self._link.send(CLIENT_BYTES, data)
+        self.writelines([data])
+
+    def writelines(self, pieces: list[bytes]) -> None:
+        self._link.send(CLIENT_BYTES, *pieces)
         if not self._link.writable:
             self._session.set_writable(False)
 

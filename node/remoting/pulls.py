@@ -16,8 +16,10 @@ from kerolox.protocol.codes import (
     RequestCode,
     ResponseCode,
 )
+from kerolox.protocol.frame_writer import FrameWriter
 from kerolox.protocol.frames import Command
 
+_MOVED_BY_SEEK = PullStatus.MOVED_BY_SEEK
 _CODES = {
     PullStatus.FOUND: int(ResponseCode.SUCCESS),
     PullStatus.NOTHING_NEW: int(ResponseCode.PULL_NOT_FOUND),
@@ -78,18 +80,19 @@ def update_pull(frame: Command, pull: Pull) -> None:
         frame.fields["sysFlag"] = str(_read_header(frame).sys_flag & ~PULL_COMMITS)
 
 
-def pull_answer(result: PullResult, frame: Command) -> Command:
-    fields = {
-        "nextBeginOffset": str(result.next_offset),
-        "minOffset": str(result.first),
-        "maxOffset": str(result.end),
-        "suggestWhichBrokerId": "0",
-        "topicSysFlag": "0",
-        "groupSysFlag": "0",
-    }
-    if result.status is PullStatus.MOVED_BY_SEEK:
-        fields[SEEK] = "true"
-    return frame.reply(_CODES[result.status], fields, result.records)
+def pull_answer(result: PullResult, frame: Command) -> tuple[bytes, bytes]:
+    writer, status = FrameWriter(), result.status
+    writer.begin_response(_CODES[status], frame.opaque, frame.binary)
+    writer.add_count(b"nextBeginOffset", result.next_offset)
+    writer.add_count(b"minOffset", result.first)
+    writer.add_count(b"maxOffset", result.end)
+    writer.add(b"suggestWhichBrokerId", b"0")
+    writer.add(b"topicSysFlag", b"0")
+    writer.add(b"groupSysFlag", b"0")
+    if status is _MOVED_BY_SEEK:
+        writer.add(SEEK.encode(), b"true")
+    writer.end(len(result.records))
+    return writer.output.take(), result.records
 
 
 def read_check(frame: Command) -> CheckFilter:

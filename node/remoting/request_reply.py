@@ -43,7 +43,7 @@ def _read_relay(frame: Command) -> RelayReply:
     return RelayReply(frame.fields["client"], PushReply(read_send(inner, compact=False), *hosts, store_ms))
 
 
-_REPLY = Codec(Reply, _read_reply, lambda receipt, frame: encode_receipts([frame], [receipt]))
+_REPLY = Codec(Reply, _read_reply, lambda receipt, frame: (encode_receipts([frame], [receipt]),))
 _RELAYED = Codec(RelayReply, _read_relay, lambda taken, frame: ok(frame, taken=taken))
 
 CODECS: dict[int, Codec] = {RequestCode.SEND_REPLY_MESSAGE: _REPLY, RequestCode.SEND_REPLY_MESSAGE_V2: _REPLY}

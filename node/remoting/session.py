@@ -38,6 +38,7 @@ from kerolox.protocol.frames import ONE_WAY, RESPONSE, Command, FrameReader
 log = logging.getLogger("kerolox.node")
 
 MAX_OUTPUT_BYTES = 256 * 1024  # Gathered for one write.
+MIN_UNCOPIED_BYTES = 4096  # Pieces that are smaller on average cost less to join than to write apart.
 MAX_PARTIAL_BYTES = 512 * 1024 * 1024  # Of frames that have begun to arrive, on all connections together.
 
 A = TypeVar("A")
@@ -47,6 +48,8 @@ class Pipe(Protocol):
     """The part of a transport that a session needs."""
 
     def write(self, data: bytes) -> None: ...
+
+    def writelines(self, list_of_data: list[bytes], /) -> None: ...
 
     def pause_reading(self) -> None: ...
 
@@ -125,7 +128,8 @@ class FrameCall(Call):
         elif not self.one_way:
             try:
                 answer = self.codec.answer(result, frames[0])
-                session.write(answer if isinstance(answer, bytes) else answer.encode())
+                for piece in answer if isinstance(answer, tuple) else (answer.encode(),):
+                    session.write(piece)
             except Exception as error:
                 session.refuse(frames[0], as_refusal(error), self.writes)
 
@@ -190,10 +194,13 @@ class Session(Channel):
     def flush(self) -> None:
         self._flush_is_due = False
         if output := self._output:
-            self._output, self._output_bytes = [], 0
+            size, self._output, self._output_bytes = self._output_bytes, [], 0
             if not self.closed:
-                try:  # noqa: SIM105 (`suppress` costs as much as a small write.)
-                    self._pipe.write(b"".join(output))
+                try:
+                    if len(output) > 1 and size > len(output) * MIN_UNCOPIED_BYTES:
+                        self._pipe.writelines(output)
+                    else:
+                        self._pipe.write(b"".join(output))
                 except RuntimeError:  # uvloop's word for a loss that we have yet to hear of.
                     pass
 

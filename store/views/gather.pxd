@@ -22,9 +22,9 @@ cdef class Gather:
     cdef readonly int64_t scanned_entries
 
     @cython.locals(
-        entry=EntryCursor, ahead=EntryCursor, record=RecordCursor, span=Bytes, records=list, data=bytes,
+        entry=EntryCursor, ahead=EntryCursor, record=RecordCursor, span=Bytes, pieces=list, count=int64_t,
         tag=bytes, is_match=bint, number=int64_t, span_offset=int64_t, room_bytes=int64_t, offset=int64_t,
-        size=int64_t, end=int64_t,
+        size=int64_t, end=int64_t, start=int64_t, stop=int64_t,
     )
     cpdef tuple run(self, int64_t first, object entries, object read, int64_t gap_bytes)
     cpdef bint is_in_log(self, int64_t offset, int64_t size) except -1
@@ -33,4 +33,7 @@ cdef class Gather:
     cdef int64_t _span_end(
         self, EntryCursor entry, int64_t number, int64_t count, int64_t room_bytes, int64_t gap_bytes
     ) except? -1
-    cdef bint _is_its_record(self, RecordCursor record, EntryCursor entry, int64_t place) except -1
+    cdef bint _is_its_record(self, RecordCursor record, int64_t at, EntryCursor entry, int64_t place) except -1
+
+
+cdef void _copy(Bytes span, int64_t start, int64_t end, list pieces)

@@ -1,7 +1,7 @@
 """Gather the records of one pull: follow the entries, verify, match tags, and copy. Compiled. No I/O.
 
-Invariant: a record is served only if the very bytes that go out are intact, and name the topic, queue
-and queue offset that were asked for, or that place in a light queue.
+Invariant: a record is served only if it is intact, and names the topic, queue and queue offset
+that were asked for, or that place in a light queue.
 """
 
 from collections.abc import Callable
@@ -59,28 +59,28 @@ class Gather:
         It stops at a limit, or before an entry that does not lead to its record. The first match goes out
         whatever its size. Records that lie within `gap_bytes` of each other are asked for together.
         """
-        entry, ahead, record, span = EntryCursor(entries), EntryCursor(entries), RecordCursor(), Bytes()
-        records: list[bytes] = []
-        number, span_offset, room_bytes = 0, 0, self._max_bytes
+        entry, ahead, record = EntryCursor(entries), EntryCursor(entries), RecordCursor()
+        span, start, stop = record.data, 0, 0  # Matches that lie side by side in the span are copied as one.
+        pieces: list[bytes] = []
+        count, number, span_offset, room_bytes = 0, 0, 0, self._max_bytes
         while number < entry.count:
             entry.move_to(number)
             offset, size = entry.log_offset, entry.size
             if not self.is_in_log(offset, size):
                 break
             if not self._can_skip(entry.tag_hash):
-                if records and (size > room_bytes or len(records) >= self._max_messages):
+                if count and (size > room_bytes or count >= self._max_messages):
                     break
                 if not span_offset <= offset <= span_offset + span.size - size:
-                    end = self._span_end(ahead, number, len(records), room_bytes, gap_bytes)
-                    span_offset = offset
+                    end = self._span_end(ahead, number, count, room_bytes, gap_bytes)
+                    _copy(span, start, stop, pieces)
+                    span_offset, start, stop = offset, 0, 0
                     span.open(read(offset, end - offset))
                     if span.size < size < end - offset:  # One bad sector fails a whole read.
                         span.open(read(offset, size))
                     if span.size < size:
                         break
-                data = span.cut(offset - span_offset, offset - span_offset + size)
-                record.data.open(data)
-                if not self._is_its_record(record, entry, first + number):
+                if not self._is_its_record(record, offset - span_offset, entry, first + number):
                     break
                 is_match = self._stand_ins or record.sys_flag & _STAND_IN != _STAND_IN
                 if self._tags is not None:
@@ -90,10 +90,13 @@ class Gather:
                         break
                     is_match = is_match and tag.decode("utf-8", "replace") in self._tags
                 if is_match:
-                    records.append(data)
-                    room_bytes -= size
+                    if record.start != stop:
+                        _copy(span, start, stop, pieces)
+                        start = record.start
+                    count, stop, room_bytes = count + 1, record.end, room_bytes - size
             number += 1
-        return b"".join(records), len(records), first + number
+        _copy(span, start, stop, pieces)
+        return b"".join(pieces), count, first + number
 
     def is_in_log(self, offset: int, size: int) -> bool:
         return _MIN <= size <= _MAX and self._log_start <= offset <= self._log_end - size
@@ -122,8 +125,8 @@ class Gather:
                 break
         return end
 
-    def _is_its_record(self, record: RecordCursor, entry: EntryCursor, place: int) -> bool:
-        if not record.move_to_intact(0, entry.log_offset, self._imported_end) or record.size != entry.size:
+    def _is_its_record(self, record: RecordCursor, at: int, entry: EntryCursor, place: int) -> bool:
+        if not record.move_to_intact(at, entry.log_offset, self._imported_end) or record.size != entry.size:
             return False
         if (
             record.queue_offset() == place
@@ -134,3 +137,8 @@ class Gather:
         return (
             self._queue_id == 0 and light_places(record.topic(), record.properties()).get(self._name) == place
         )
+
+
+def _copy(span: Bytes, start: int, end: int, pieces: list[bytes]) -> None:
+    if start < end:
+        pieces.append(span.cut(start, end))

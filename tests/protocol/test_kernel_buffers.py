@@ -23,7 +23,7 @@ def test_a_number_is_read_inside_the_buffer_and_refused_outside(data, at, width)
 
 @given(DATA, PLACES, PLACES)
 def test_a_range_is_used_inside_the_buffer_and_refused_outside(data, start, end):
-    view, builder = Bytes(bytearray(data)), Builder()
+    view, builder = Bytes(memoryview(bytearray(data))), Builder()
     uses = (
         view.cut,
         view.crc,
