@@ -53,7 +53,6 @@ class Mastership:
         host: Host,
     ) -> None:
         self.master = master
-        self._router = router
         counters, producers = router.counters, Producers()
         self.polls = polls = LongPolls()
         self.appender = appender = Appender(master, counters)
@@ -87,7 +86,6 @@ class Mastership:
             SwitchOver: hand_over.switch_over,
         }
         self.broker = Broker(self.handlers, appender, self, router.start_task, router.release_soon)
-        master.on_progress, master.on_queues_changed = self._on_progress, polls.wake
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -117,7 +115,3 @@ class Mastership:
     def _flush(self) -> None:
         self.offsets.flush()
         self.known_groups.save()
-
-    def _on_progress(self) -> None:
-        self.appender.release()
-        self._router.release_soon()

@@ -1,7 +1,7 @@
 """Join an open store to the cluster: wire the controller, the replica and the broker to one another."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -65,9 +65,15 @@ class Member:
         self.mastership: Mastership | None = None
         self._mastership_task: asyncio.Task[None] | None = None
         self.peers = Peers(
-            name, store.directory_id, cluster.name, {}, credentials.secret, host, credentials.peer_tls
+            name,
+            store.directory_id,
+            cluster.name,
+            {},
+            credentials.secret,
+            host,
+            credentials.peer_tls,
+            self._terms,
         )
-        self.peers.terms = self._terms
         self.controller = Controller(
             peers=self.peers,
             name=name,
@@ -77,17 +83,18 @@ class Member:
             path=store.path,
             host=host,
             report=self._report,
+            on_state=self._on_state,
             etcd=credentials.etcd,
         )
         self.replica = Replica(
             name=name,
-            others=(),
             store=store,
             store_host=store_address.pack(),
             durability=Durability(cluster.sync_flush, cluster.sync_replication),
             peers=self.peers,
             host=host,
             on_change=self._on_change,
+            on_progress=self._on_progress,
             is_elected=self._is_elected,
         )
         self._reads = Reads(store)
@@ -113,7 +120,6 @@ class Member:
         self.remoting = Remoting(router, self._name_server, guard)
         self._forwarded = ForwardedConnections(self.remoting, self.peers)
         self._disk = DiskGauge(store.path, host, router.counters)
-        self.controller.on_state = self._on_state
         layout.watchers.append(self._on_layout)
         self._on_layout()
 
@@ -197,6 +203,12 @@ class Member:
 
     def _on_quiet(self, quiet: bool) -> None:
         self._forwarded.set_quiet(quiet)
+
+    def _on_progress(self, queues: Collection[tuple[str, int]]) -> None:
+        if mastership := self.mastership:
+            mastership.appender.release()
+            self.router.release_soon()
+            mastership.polls.wake(queues)
 
     def _on_change(self) -> None:
         # When the node ends, its parts do so in any order, and the replica may outlive the router.

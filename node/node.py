@@ -168,14 +168,13 @@ class Node:
         if warning := self.credentials.warning():
             log.warning("%s", warning)
         store_address = await _resolve(config.advertise or config.client)
+        failures: asyncio.Queue[StoreError] = asyncio.Queue(1)  # A store fails only once.
         self.store = store = await Store.open(
-            config.data, self.layout.cluster.store, self._host, self._on_progress
+            config.data, self.layout.cluster.store, self._host, self._on_progress, failures.put_nowait
         )
         resources.push_async_callback(store.close)
         for line in store.recovery.lines():
             log.info("%s", line)
-        failure: asyncio.Future[StoreError] = asyncio.get_running_loop().create_future()
-        store.on_failure = lambda error: None if failure.done() else failure.set_result(error)
 
         member = Member(
             self.layout,
@@ -197,7 +196,7 @@ class Node:
             tasks.create_task(member.run())
             self.member = member
             self.started.set()
-            raise await failure
+            raise await failures.get()
 
 
 async def listen(

@@ -24,11 +24,12 @@ from kerolox.store.views.scan import QueueKey
 from kerolox.store.workers import Workers
 
 Progress = Callable[[str, int, int], None]
+OnDispatched = Callable[[Collection[QueueKey]], None]
 
 
 class Hooks(NamedTuple):
     on_durable: Callable[[], None]
-    on_dispatched: Callable[[Collection[QueueKey]], None]
+    on_dispatched: OnDispatched
     on_mended: Callable[[str], None]
     fetcher: Callable[[], Fetch | None]
 

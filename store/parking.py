@@ -51,7 +51,6 @@ class Parking:
         self._dropped_topics = _InFlight()
         self._loop = asyncio.get_running_loop()
         self._paused_until = 0.0
-        writer.on_drop = self._note_drop
 
     @property
     def closed(self) -> bool:
@@ -140,7 +139,7 @@ class Parking:
         self._writer.stage_message(message, use_reserve=use_reserve or is_note)
         self._busy_tickets.add(parked.ticket, self._writer.end, self._dispatcher.offset)
 
-    def _note_drop(self, topic: str) -> None:
+    def note_drop(self, topic: str) -> None:
         self._dropped_topics.add(topic_code(topic.encode()), self._writer.end, self._dispatcher.offset)
 
 

@@ -6,13 +6,13 @@ Readers see only what is dispatched. Every method is called on the event loop.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from kerolox.store import directory
-from kerolox.store.components import Components, Hooks, Progress
+from kerolox.store.components import Components, Hooks, OnDispatched, Progress
 from kerolox.store.disk import File
 from kerolox.store.errors import DamagedLog, Expired, StoreError
 from kerolox.store.health import Health
@@ -39,25 +39,27 @@ from kerolox.store.workers import Workers
 logger = logging.getLogger("kerolox.store")
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 class Store:
     directory_id: str
     origin: Origin | None
     parking: Parking  # Comes and goes with the writer.
     _components: Components
 
-    def __init__(self, path: Path, settings: StoreSettings, host: Host) -> None:
+    def __init__(
+        self, path: Path, settings: StoreSettings, host: Host, on_failure: Callable[[StoreError], None]
+    ) -> None:
         """Use `Store.open`."""
         self.path = path
         self.settings = settings
         self.recovery = RecoveryReport()
-        self.on_durable: Callable[[], None] = lambda: None
-        self.on_dispatched: Callable[[Collection[tuple[str, int]]], None] = lambda queues: None
-        self.on_failure: Callable[[StoreError], None] = lambda error: None
-        self.on_damage_mended: Callable[[str], None] = lambda what: None
-        self.fetch_from_replica: Fetch | None = None
+        self._hooks = Hooks(_ignore, _ignore, _ignore, lambda: None)
         self._host = host
         self._segments = Segments(host.disk, path / directory.LOG_FOLDER, settings.segment_size_bytes)
-        self._health = Health(path, lambda error: self.on_failure(error))
+        self._health = Health(path, on_failure)
         self._workers = Workers(host)
         self._lock_file: File | None = None
         self._writer: Writer | None = None
@@ -67,10 +69,15 @@ class Store:
 
     @classmethod
     async def open(
-        cls, path: Path, settings: StoreSettings, host: Host, on_progress: Progress | None = None
+        cls,
+        path: Path,
+        settings: StoreSettings,
+        host: Host,
+        on_progress: Progress | None = None,
+        on_failure: Callable[[StoreError], None] = _ignore,
     ) -> "Store":
         """Lock the directory, recover the log, and bring what is derived up to the confirmed mark."""
-        store = cls(path, settings, host)
+        store = cls(path, settings, host, on_failure)
         try:
             await store._workers.log.run(partial(store._claim, host.random_id()))
             await store._recover(store.recovery, on_progress)
@@ -96,6 +103,28 @@ class Store:
                 self._health.fail("closing the store", error)
             finally:
                 await self._release()
+
+    @contextmanager
+    def listening(
+        self, on_durable: Callable[[], None] = _ignore, on_dispatched: OnDispatched = _ignore
+    ) -> Iterator[None]:
+        """For the one master or slave of the moment. It hears of a sync before reput does."""
+        self._hooks = self._hooks._replace(on_durable=on_durable, on_dispatched=on_dispatched)
+        try:
+            yield
+        finally:
+            self._hooks = self._hooks._replace(on_durable=_ignore, on_dispatched=_ignore)
+
+    @contextmanager
+    def repairing(
+        self, fetcher: Callable[[], Fetch | None], on_mended: Callable[[str], None]
+    ) -> Iterator[None]:
+        """Mend damage with other replicas' bytes. `fetcher` returns None while there is no replica."""
+        self._hooks = self._hooks._replace(fetcher=fetcher, on_mended=on_mended)
+        try:
+            yield
+        finally:
+            self._hooks = self._hooks._replace(fetcher=lambda: None, on_mended=_ignore)
 
     @property
     def log_start(self) -> int:
@@ -150,7 +179,7 @@ class Store:
 
     # Writing
 
-    def begin_writing(self, store_host: bytes) -> Writer:
+    def begin_writing(self, store_host: bytes, on_written: Callable[[Chunk], None] = _ignore) -> Writer:
         components = self._components
         self._check_follows()
         if self.dispatched != self.log_end:
@@ -163,7 +192,14 @@ class Store:
             next_offsets.setdefault(queue.key[0], {})[queue.key[1]] = queue.max
         state = State(dispatcher.state.copy_tables())
         writer = self._writer = Writer(
-            components.log, next_offsets, state, dispatcher.last_store_ms, store_host, self._host.wall_ms
+            components.log,
+            next_offsets,
+            state,
+            dispatcher.last_store_ms,
+            store_host,
+            self._host.wall_ms,
+            on_written,
+            on_drop=lambda topic: self.parking.note_drop(topic),
         )
         self.parking = Parking(writer, dispatcher, components.parked_reader, settings.segment_size_bytes)
         retention = retain(
@@ -368,7 +404,7 @@ class Store:
                 await self._recover(RecoveryReport(), None)
             except OSError as error:
                 raise self._health.fail(doing, error) from error
-        self.on_dispatched(list(old.dispatcher.queues.by_key))
+        self._hooks.on_dispatched(list(old.dispatcher.queues.by_key))
 
     def _claim(self, new_id: str) -> None:
         self._lock_file = directory.lock(self._host.disk, self.path)
@@ -386,10 +422,10 @@ class Store:
                 report.notes.append(f"Rebuilt the queues and the index from the log, since {fault}.")
         disk_bytes = await workers.log.run(lambda: host.disk.total_bytes(self.path))
         hooks = Hooks(
-            on_durable=lambda: self.on_durable(),
-            on_dispatched=lambda queues: self.on_dispatched(queues),
+            on_durable=lambda: self._hooks.on_durable(),
+            on_dispatched=lambda queues: self._hooks.on_dispatched(queues),
             on_mended=self._report_mended,
-            fetcher=lambda: self.fetch_from_replica,
+            fetcher=lambda: self._hooks.fetcher(),
         )
         self._components = Components(
             segments, recovered, views, disk_bytes, self.settings, host, workers, self._health, hooks
@@ -398,7 +434,7 @@ class Store:
 
     def _report_mended(self, what: str) -> None:
         logger.warning("%s", what)
-        self.on_damage_mended(what)
+        self._hooks.on_mended(what)
 
     async def _stop_cleanly(self) -> None:
         components, log = self._components, self._components.log

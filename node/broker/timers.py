@@ -40,8 +40,14 @@ class TimerService:
         self._woken = asyncio.Event()
 
     async def run(self) -> None:
+        stop_watching = self._store.parked.watch(self._note)
+        try:
+            await self._keep_stepping()
+        finally:
+            stop_watching()
+
+    async def _keep_stepping(self) -> None:
         table = self._store.parked
-        table.on_parked = self._note
         while True:
             try:
                 wait_ms = await self._step() if table else None

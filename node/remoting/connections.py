@@ -57,10 +57,9 @@ class ForwardedConnection:
         with suppress(KeyError, TypeError, ValueError):
             born_host = Address.unpack(bytes.fromhex(link.peer.details["client"])).pack()
         self._session = session = Session(remoting, self, born_host, Origin.PEER)
-        link.on_frame = lambda _kind, payload: session.receive(payload)
-        link.on_close = self._on_lost
-        link.on_writable = lambda: session.set_writable(True)
-        link.start()
+        link.start(
+            lambda _kind, data: session.receive(data), self._on_lost, lambda: session.set_writable(True)
+        )
 
     def write(self, data: bytes) -> None:
         self.writelines([data])

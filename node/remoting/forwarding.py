@@ -72,12 +72,7 @@ class ForwardingLink:
             pass
         else:
             self._link = link
-            link.on_frame, link.on_close, link.on_writable = (
-                self._on_frame,
-                self._ended.set,
-                self._channel.release,
-            )
-            link.start()
+            link.start(self._on_frame, self._ended.set, self._channel.release)
             on_open()
             await self._ended.wait()
             self.close()

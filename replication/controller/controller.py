@@ -46,29 +46,30 @@ class Controller:
         path: Path,
         host: Host,
         report: Callable[[], Report],
+        on_state: Callable[[], None],
         etcd: EtcdAccess | None = None,
     ) -> None:
         """`nodes` gives each configured node's group, and `path` is the data directory."""
         self.state: ClusterState | None = None  # The newest value known to be committed.
-        self.on_state: Callable[[], None] = lambda: None
         self.leader: str | None = None
         self._peers = peers
         self._name = name
         self._nodes = nodes
         self._path = path
         self._host = host
+        self._on_state = on_state
         own_level = directory.FORMAT_VERSION  # A node can handle what its store can read.
         self._report: Callable[[], Report] = lambda: replace(report(), feature_level=own_level)
-        self._mesh = Mesh(peers, nodes, first_serial=host.random.getrandbits(62))
+        self._mesh = Mesh(peers, nodes, first_serial=host.random.getrandbits(62), on_news=self._review_soon)
         file = VoteFile(host.disk, path, name, directory_id, host.random_id(), nodes[name])
         local = LocalCopy(file, segment_size_bytes, own_level, host)
         self._register: Register = (
-            EtcdRegister(name, directory_id, etcd, local, self._mesh, host, self._view)
+            EtcdRegister(
+                name, directory_id, etcd, local, self._mesh, host, self._view, self._on_register_change
+            )
             if etcd
-            else RaftRegister(name, local, self._mesh, host, self._view)
+            else RaftRegister(name, local, self._mesh, host, self._view, self._on_register_change)
         )
-        self._register.on_change = self._on_register_change
-        self._mesh.on_news = self._review_soon
         self.operator = Operator(peers, self._register, host, self._view, lambda: self._mesh.has_met_peers)
         self._on_etcd = etcd is not None
         self._near_for: object = None  # The value and the nodes from which the near ones were chosen.
@@ -102,7 +103,7 @@ class Controller:
             self._review_soon()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._register.run())
-                tasks.create_task(self._mesh.run())
+                tasks.create_task(self._mesh.run(self._register.on_message, self._register.on_closed))
                 tasks.create_task(self._keep_ticking())
                 tasks.create_task(self.operator.server.run())
         except ExceptionGroup as group:
@@ -224,7 +225,7 @@ class Controller:
         if committed is not self.state:
             changed, self.state = committed != self.state, committed
             if changed:
-                self.on_state()
+                self._on_state()
 
     def _tell(self) -> None:
         self._report_due = False

@@ -47,12 +47,12 @@ class _Channel:
 
 
 class Mesh:
-    def __init__(self, peers: Peers, names: Iterable[str], first_serial: int) -> None:
+    def __init__(
+        self, peers: Peers, names: Iterable[str], first_serial: int, on_news: Callable[[], None]
+    ) -> None:
         """`first_serial` is random, so that an echo meant for an earlier run proves nothing."""
-        self.on_news: Callable[[], None] = lambda: None
-        self.on_closed: Callable[[str, bool], None] = lambda name, closed: None
-        self.on_message: Callable[[str, Standing, bytes], None] = lambda name, standing, payload: None
         self.running_ticks = 0
+        self._on_news = on_news
         self._peers = peers
         self._channels = {name: _Channel(name) for name in sorted(names) if name != peers.name}
         self._own = Sighting()
@@ -62,7 +62,10 @@ class Mesh:
         self._tasks: asyncio.TaskGroup | None = None  # While it runs.
         self._has_met_all = False
 
-    async def run(self) -> None:
+    async def run(
+        self, on_message: Callable[[str, Standing, bytes], None], on_closed: Callable[[str, bool], None]
+    ) -> None:
+        self._on_message, self._on_closed = on_message, on_closed
         self._peers.serve(PURPOSE, self._accept)
         try:
             async with asyncio.TaskGroup() as self._tasks:
@@ -171,7 +174,7 @@ class Mesh:
     def _meet(self, channel: _Channel) -> None:
         if not channel.met:
             channel.met = True
-            self.on_news()
+            self._on_news()
 
     def _adopt(self, channel: _Channel, link: Link) -> None:
         old, channel.outgoing = channel.outgoing, link
@@ -179,8 +182,7 @@ class Mesh:
             old.close()
         channel.refused, channel.unproven_ticks = False, 0
         channel.dial_now.clear()
-        link.on_close = partial(self._on_close, channel, link)
-        link.start()
+        link.start(on_close=partial(self._on_close, channel, link))
         self._gossip_to(channel)
         self._judge(channel)
 
@@ -193,9 +195,7 @@ class Mesh:
         if old:
             old.close()
         channel.body = b""
-        link.on_frame = partial(self._on_frame, channel)
-        link.on_close = partial(self._on_close, channel, link)
-        link.start()
+        link.start(partial(self._on_frame, channel), partial(self._on_close, channel, link))
         if channel.outgoing is None or channel.unproven_ticks >= timing.DOUBT_TICKS:
             channel.redial_s = min(channel.redial_s, FIRST_REDIAL_S)
             channel.dial_now.set()
@@ -216,15 +216,15 @@ class Mesh:
         closed = settled and channel.refused and channel.incoming is None
         if closed != channel.sighting.closed:
             channel.sighting.closed = closed
-            self.on_closed(channel.name, closed)
-            self.on_news()
+            self._on_closed(channel.name, closed)
+            self._on_news()
 
     def _on_frame(self, channel: _Channel, kind: int, payload: bytes) -> None:
         if kind == GOSSIP:
             self._on_gossip(channel, *unpack(payload))
         elif kind == REGISTER and channel.body and channel.sighting.gossip:
             self._require_same_cluster(channel.sighting.gossip)
-            self.on_message(channel.name, channel.sighting.gossip.standing, payload)
+            self._on_message(channel.name, channel.sighting.gossip.standing, payload)
         else:
             raise ProtocolError(f"a frame of kind {kind} is out of place")
 
@@ -246,7 +246,7 @@ class Mesh:
         if first:
             self._gossip_to(channel)  # Completes its round trip without waiting for a tick.
         if news:
-            self.on_news()
+            self._on_news()
 
     def _require_same_cluster(self, gossip: Gossip) -> None:
         """The handshake could not check this if either of us has joined a cluster since."""

@@ -1,6 +1,5 @@
 """What the controller needs from the place where its value lives: a linearizable register with a leader."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from kerolox.replication.controller.decide import Decision, View
@@ -9,7 +8,7 @@ from kerolox.replication.controller.state import ClusterState
 
 
 class Register(Protocol):
-    on_change: Callable[[], None]  # One of the properties below changed.
+    """Its constructor takes `on_change`, which it calls when one of the properties below has changed."""
 
     @property
     def standing(self) -> Standing: ...
@@ -41,6 +40,12 @@ class Register(Protocol):
 
     def write(self, decision: Decision) -> None:
         """Replace `committed`, unless another leader does so first. Only while `writable`."""
+
+    def on_message(self, name: str, standing: Standing, payload: bytes) -> None:
+        """From a peer's register."""
+
+    def on_closed(self, name: str, closed: bool) -> None:
+        """Both links with a peer are down, or no longer."""
 
     def on_nodes(self) -> None:
         """The mesh has gained or lost nodes."""

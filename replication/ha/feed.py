@@ -37,14 +37,13 @@ class Feed:
         self._on_close = on_close
         self._sent: int | None = None  # Unknown until the slave has aligned its log.
         self._wake = asyncio.Event()
-        link.on_frame, link.on_close, link.on_writable = self._on_frame, self._wake.set, self._wake.set
 
     async def run(self, welcome: Welcome) -> None:
         try:
             if origin := self._store.origin:
                 self._link.send(messages.ORIGIN, messages.encode_origin(origin))
             self._link.send(messages.WELCOME, welcome.encode())
-            self._link.start()
+            self._link.start(self._on_frame, self._wake.set, self._wake.set)
             while not self._link.closed:
                 self._wake.clear()
                 if self._sent is not None and self._sent < self._store.log_end and self._link.writable:

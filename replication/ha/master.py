@@ -7,6 +7,7 @@ So its queue counters and tables include the tail that the previous master left 
 import asyncio
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from kerolox.replication.controller.state import GroupState
@@ -16,6 +17,7 @@ from kerolox.replication.ha.in_sync import TICK_S, Identity, InSyncTracker
 from kerolox.replication.ha.messages import Ack, Welcome
 from kerolox.replication.peer.link import Link
 from kerolox.store import Chunk, Store, Writer
+from kerolox.store.components import OnDispatched
 
 MAX_EARLY_AGE_S = 1.0  # Bounds what an async setting can lose.
 HEARTBEAT_TICKS = 2
@@ -36,10 +38,6 @@ class Obstacle(NamedTuple):
     passing: bool
 
 
-def _nothing(*_: object) -> None:
-    pass
-
-
 class Master:
     def __init__(
         self,
@@ -51,6 +49,7 @@ class Master:
         store_host: bytes,
         durability: Durability,
         on_change: Callable[[], None],
+        on_progress: OnDispatched,
     ) -> None:
         """The epoch's entry is on disk, and the log is synced."""
         self.store = store
@@ -59,9 +58,9 @@ class Master:
         self.writer: Writer | None = None
         self.obstacle: Obstacle | None = None
         self.full_slaves: list[str] = []
-        self.on_progress: Callable[[], None] = _nothing  # More may be answerable.
-        self.on_queues_changed: Callable[[Collection[tuple[str, int]]], None] = _nothing
         self._on_change = on_change  # The obstacle, the writer or the proposal.
+        self._on_progress = on_progress  # More may be answerable, and these queues have changed.
+        self._listening = ExitStack()
         self._epochs = epochs
         self._store_host = store_host
         self._durability = durability
@@ -76,7 +75,7 @@ class Master:
         self._review()
 
     async def run(self) -> None:
-        self.store.on_durable, self.store.on_dispatched = self._on_durable, self._on_dispatched
+        self._listening.enter_context(self.store.listening(self._on_durable, self._on_dispatched))
         async with asyncio.TaskGroup() as self._tasks:
             try:
                 self._on_durable()
@@ -118,7 +117,7 @@ class Master:
         if self._closed:
             return
         self._closed = True
-        self.store.on_durable = self.store.on_dispatched = self.on_progress = _nothing
+        self._listening.close()
         for feed in self._feeds.values():
             feed.close()
         if self.writer:
@@ -137,9 +136,9 @@ class Master:
     def _on_written(self, chunk: Chunk) -> None:
         for feed in self._feeds.values():
             feed.push(chunk)
-        if self._answers_early:
+        if self._answers_early and not self._closed:
             self._unconfirmed.append((chunk.end, self._loop.time()))
-            self.on_progress()
+            self._on_progress(())
 
     def _on_durable(self) -> None:
         self.tracker.on_durable(self.store.durable_end)
@@ -167,18 +166,16 @@ class Master:
         if confirmed > self.store.confirmed:
             self.store.confirm(confirmed)
         if self._answers_early:
-            self.on_progress()
+            self._on_progress(())
 
     def _on_dispatched(self, queues: Collection[tuple[str, int]]) -> None:
-        self.on_progress()
-        self.on_queues_changed(queues)
+        self._on_progress(queues)
         if self.writer is None and self.store.dispatched == self.store.log_end:
             self._loop.call_soon(self._begin_writing)  # Not from inside reput.
 
     def _begin_writing(self) -> None:
         if self.writer is None and not self._closed:
-            self.writer = self.store.begin_writing(self._store_host)
-            self.writer.on_written = self._on_written
+            self.writer = self.store.begin_writing(self._store_host, self._on_written)
             self._review()
             self._on_change()
 

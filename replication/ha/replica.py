@@ -7,6 +7,7 @@ brings the news, and the new one starts only when the old one's disk work has en
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from kerolox.protocol.errors import KeroloxError
 from kerolox.replication.controller.state import LOST_EPOCHS, GroupState
@@ -21,6 +22,7 @@ from kerolox.replication.peer.link import Link
 from kerolox.replication.peer.peers import Peers
 from kerolox.replication.tasks import uninterrupted
 from kerolox.store import DamagedLog, Expired, Store
+from kerolox.store.components import OnDispatched
 from kerolox.store.host import Host
 
 log = logging.getLogger("kerolox.replication")
@@ -36,13 +38,13 @@ class Replica:
         self,
         *,
         name: str,
-        others: Sequence[str],
         store: Store,
         store_host: bytes,
         durability: Durability,
         peers: Peers,
         host: Host,
         on_change: Callable[[], None],
+        on_progress: OnDispatched,
         is_elected: Callable[[], bool],
     ) -> None:
         """`is_elected` may say so before the election is committed, or on this node's disk."""
@@ -59,6 +61,7 @@ class Replica:
         self._durability = durability
         self._peers = peers
         self._on_change = on_change
+        self._on_progress = on_progress
         self._is_elected = is_elected
         self._group: GroupState | None = None
         self._reassigned = asyncio.Event()
@@ -66,20 +69,23 @@ class Replica:
         self._fatal: KeroloxError | None = None
         self._stalled = False
         self._late = False
+        self._alone = True
         self._mending = True  # From the first report on.
         self.stopping = False
         self._repair_service = RepairService(store, peers, self.epochs.shape)
-        store.on_damage_mended = lambda reason: self.events.note("repair", reason)
-        self.set_others(others)
         peers.serve(slave.PURPOSE, self._accept_slave)
 
     def set_others(self, others: Sequence[str]) -> None:
         """The group's other replicas, as the configuration has them now."""
         self._alone = not others
         self._repair_service.replicas = others
-        self._store.fetch_from_replica = self._repair_service.fetch if others else None
 
     async def run(self) -> None:
+        fetch, note_repair = self._repair_service.fetch, partial(self.events.note, "repair")
+        with self._store.repairing(lambda: None if self._alone else fetch, note_repair):
+            await self._play_roles()
+
+    async def _play_roles(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._mend_log())
@@ -175,6 +181,7 @@ class Replica:
             store_host=self._store_host,
             durability=self._durability,
             on_change=self._on_change,
+            on_progress=self._on_progress,
         )
         self._on_change()
         await master.run()

@@ -109,14 +109,16 @@ class Slave:
 
     async def _follow(self, link: Link) -> None:
         self._welcome, self._origin, self._paused = None, None, False
-        link.on_frame, link.on_close = self._on_frame, self._wake.set
-        link.start()
+        link.start(self._on_frame, self._wake.set)
         if not await self._wait(link, lambda: self._welcome is not None) or self._welcome is None:
             return
         master_log = self._welcome.log
         await uninterrupted(self._align(master_log))
         self.streaming = True
-        self._store.on_durable = self._on_durable
+        with self._store.listening(self._on_durable):
+            await self._copy(link, master_log)
+
+    async def _copy(self, link: Link, master_log: LogShape) -> None:
         self._acknowledge()
         self._on_change()
         if await self._wait(link, lambda: self._store.durable_end >= master_log.end):

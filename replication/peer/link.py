@@ -27,14 +27,11 @@ def _ignore(*_: object) -> None:
 
 
 class Link(asyncio.Protocol):
-    """Assign the callbacks, then call `start`. Kinds 16 to 255 are the user's."""
+    """It holds what it receives until `start`. Kinds 16 to 255 are the user's."""
 
     peer: Hello
 
     def __init__(self, on_open: Callable[["Link"], None], on_gone: Callable[["Link"], None]) -> None:
-        self.on_frame: Callable[[int, bytes], None] = _ignore  # A ProtocolError from it closes the link.
-        self.on_close: Callable[[], None] = _ignore
-        self.on_writable: Callable[[], None] = _ignore
         self.writable = True
         self.closed = False
         self.fault: str | None = None  # What the peer did wrong, if that is why the link closed.
@@ -42,6 +39,7 @@ class Link(asyncio.Protocol):
         self.last_heard_at = self._loop.time()
         self._on_open = on_open
         self._on_gone = on_gone
+        self._on_writable: Callable[[], None] = _ignore
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
         self._trusted = False
@@ -51,7 +49,14 @@ class Link(asyncio.Protocol):
         self._abandoned = False  # We closed it, so frames that are still buffered go undelivered.
         self._close_told = False
 
-    def start(self) -> None:
+    def start(
+        self,
+        on_frame: Callable[[int, bytes], None] = _ignore,
+        on_close: Callable[[], None] = _ignore,
+        on_writable: Callable[[], None] = _ignore,
+    ) -> None:
+        """A ProtocolError from `on_frame` closes the link. Each step of the handshake starts it anew."""
+        self._on_frame, self._on_close, self._on_writable = on_frame, on_close, on_writable
         self._started = True
         self._loop.call_soon(self._catch_up)
 
@@ -60,7 +65,6 @@ class Link(asyncio.Protocol):
         self.peer = peer
         self._trusted = True
         self._started = False
-        self.on_frame = self.on_close = _ignore
 
     def peer_certificate(self) -> bytes:
         """What the other side showed in its TLS handshake."""
@@ -126,7 +130,7 @@ class Link(asyncio.Protocol):
     def resume_writing(self) -> None:
         self.writable = True
         if not self.closed:
-            self.on_writable()
+            self._on_writable()
 
     def _mark_closed(self) -> None:
         self.closed = True
@@ -141,7 +145,7 @@ class Link(asyncio.Protocol):
         elif not self._close_told:
             self._close_told = self._abandoned = True
             self._buffer.clear()
-            self.on_close()
+            self._on_close()
 
     def _deliver(self, data: bytes | bytearray) -> int:
         """Hand over the whole frames in `data`, and return how many bytes they took."""
@@ -156,7 +160,7 @@ class Link(asyncio.Protocol):
                 if start + size > len(data):
                     break
                 position = start + size
-                self.on_frame(kind, bytes(memoryview(data)[start:position]))
+                self._on_frame(kind, bytes(memoryview(data)[start:position]))
         except ProtocolError as error:
             self.fault = str(error)
             if self._trusted:
@@ -183,8 +187,7 @@ class Frames:
         self._frame: tuple[int, bytes] | None = None
         self._wake = asyncio.Event()
         self._link = link
-        link.on_frame, link.on_close = self._on_frame, self._wake.set
-        link.start()
+        link.start(self._on_frame, self._wake.set)
 
     def _on_frame(self, kind: int, payload: bytes) -> None:
         self._frame = (kind, payload)

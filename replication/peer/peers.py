@@ -51,10 +51,10 @@ class Peers:
         secret: str | None,
         host: Host,
         tls: PeerTls | None = None,
+        terms: Callable[[str], dict[str, str]] = lambda peer: {},
     ) -> None:
         self.name = name
         self.cluster_id: str | None = None
-        self.terms: Callable[[str], dict[str, str]] = lambda peer: {}  # What must match between us two.
         self.refusals: dict[str, str] = {}  # Why the latest handshake with a peer was refused, if it was.
         self.cluster_ids: dict[str, str | None] = {}  # What each peer showed in its latest handshake.
         self._directory_id = directory_id
@@ -63,6 +63,7 @@ class Peers:
         self._secret = secret
         self._host = host
         self._tls = tls
+        self._terms = terms  # What must match between us and a peer.
         self._acceptors: dict[str, Callable[[Link], None]] = {}
         self._links: dict[Link, None] = {}
         self._dialled: dict[Link, None] = {}  # Those that are established.
@@ -130,7 +131,7 @@ class Peers:
                 raise ProtocolError("it is not a Kerolox peer port; check the peer addresses")
             context = handshake.dialling(payload, link.peer_certificate() if self._tls else b"")
             sent = handshake.encode_hello(ours, self._nonce(), self._secret, context)
-            link.on_frame = partial(on_answer, handshake.answering(sent))
+            link.start(partial(on_answer, handshake.answering(sent)), on_close)
             link.send(HELLO, sent)
             if not outcome.done() and not timeout.expired():
                 timeout.reschedule(asyncio.get_running_loop().time() + DIAL_TIMEOUT_S)
@@ -156,8 +157,7 @@ class Peers:
             if not outcome.done():
                 outcome.set_result(fault or "it closed the connection")
 
-        link.on_frame, link.on_close = on_challenge, on_close
-        link.start()
+        link.start(on_challenge, on_close)
 
     def _challenge(self, link: Link) -> None:
         self._adopt(link)
@@ -169,8 +169,7 @@ class Peers:
         self._strangers[link] = asyncio.get_running_loop().call_later(HANDSHAKE_TIMEOUT_S, link.close)
         nonce = self._nonce()
         context = handshake.dialling(nonce, self._tls.certificate if self._tls else b"")
-        link.on_frame = partial(self._answer, link, context)
-        link.start()
+        link.start(partial(self._answer, link, context))
         link.send(CHALLENGE, nonce)
 
     def _answer(self, link: Link, context: bytes, kind: int, payload: bytes) -> None:
@@ -234,7 +233,7 @@ class Peers:
 
     def _hello(self, to: str, purpose: str, details: dict[str, Any]) -> Hello:
         identity = (self.name, self._directory_id, self._cluster_name, self.cluster_id)
-        return Hello(*identity, to, purpose, details, terms=self.terms(to))
+        return Hello(*identity, to, purpose, details, terms=self._terms(to))
 
     def _nonce(self) -> bytes:
         return self._host.random.randbytes(NONCE_BYTES)

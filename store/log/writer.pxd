@@ -7,7 +7,7 @@ from kerolox.protocol.record_layout cimport RecordBuilder
 
 @cython.final
 cdef class Writer:
-    cdef object _log, _space, _segments, _wall_ms, _loop
+    cdef object _log, _space, _segments, _wall_ms, _loop, _on_written, _on_drop
     cdef bytes _store_host
     cdef dict _next
     cdef list _chunks
@@ -18,7 +18,6 @@ cdef class Writer:
     cdef readonly int64_t end, light_queue_count
     cdef readonly bint closed
     cdef readonly object state
-    cdef public object on_written, on_drop
 
     @cython.locals(counters=dict, first=int64_t, size=int64_t, largest=int64_t, name=bytes, numbering=object)
     cpdef tuple stage_items(

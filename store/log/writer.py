@@ -45,6 +45,8 @@ class Writer:
         last_store_ms: int,
         store_host: bytes,
         wall_ms: Callable[[], int],
+        on_written: Callable[[Chunk], None],
+        on_drop: Callable[[str], None],
     ) -> None:
         """`next_offsets`, by topic and queue id, and `state` are those at the log's end, and become ours."""
         self._log = log
@@ -52,6 +54,7 @@ class Writer:
         self._segments = log.segments
         self._store_host = store_host
         self._wall_ms = wall_ms
+        self._on_written, self._on_drop = on_written, on_drop
         self._loop = asyncio.get_running_loop()
         self._store_ms = last_store_ms
         self._next = next_offsets
@@ -66,8 +69,6 @@ class Writer:
         self.state = state
         self.end = self._chunk_start = log.end
         self.closed = False
-        self.on_written: Callable[[Chunk], None] = lambda chunk: None
-        self.on_drop: Callable[[str], None] = lambda topic: None
 
     def next_queue_offset(self, topic: str, queue_id: int) -> int:
         return self._next.get(topic, {}).get(queue_id, 0)
@@ -143,7 +144,7 @@ class Writer:
                 if isinstance(change, DropQueues):
                     if self._next.pop(change.topic, None):
                         self.light_queue_count -= change.topic.startswith(LIGHT_PREFIX)
-                    self.on_drop(change.topic)
+                    self._on_drop(change.topic)
 
     def stage_light_queues(self, names: Sequence[str]) -> None:
         """Begin those that are new, with no message yet."""
@@ -268,7 +269,7 @@ class Writer:
         for chunk in chunks:
             self._log.check_writable()
             self._log.append(chunk)
-            self.on_written(chunk)
+            self._on_written(chunk)
 
 
 def _stamped(batch: bytes, numbering: Numbering) -> bytes:

@@ -62,8 +62,7 @@ def derive(
     async def run() -> None:
         quiet = replace(settings, retention_interval_ms=_NEVER_MS, scrub_interval_ms=_NEVER_MS)
         failures: list[StoreError] = []
-        store = await Store.open(path, quiet, Host(), progress)
-        store.on_failure = failures.append
+        store = await Store.open(path, quiet, Host(), progress, failures.append)
         try:
             await store.mend_known_damage()
             if then:

@@ -31,7 +31,7 @@ cdef class ParkedTable:
     cdef dict _pages, _by_topic
     cdef int64_t _count
     cdef readonly list counts
-    cdef public object on_parked
+    cdef list _watchers
 
     @cython.locals(page=_Page, at=Py_ssize_t, shape=int64_t)
     cpdef object get(self, object ticket)

@@ -8,7 +8,7 @@ Rows lie in pages, by ticket. There is no order by time to keep up: each page kn
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -101,7 +101,12 @@ class ParkedTable:
         self._by_topic: dict[int, int] = {}
         self._count = 0
         self.counts = [0] * len(Kind)
-        self.on_parked: Callable[[int, int], None] = lambda due_ms, ticket: None
+        self._watchers: list[Callable[[int, int], None]] = []
+
+    def watch(self, on_parked: Callable[[int, int], None]) -> Callable[[], None]:
+        """Tell of each new due time, and its ticket, until the returned function is called."""
+        self._watchers.append(on_parked)
+        return partial(self._watchers.remove, on_parked)
 
     def __len__(self) -> int:
         return self._count
@@ -136,7 +141,8 @@ class ParkedTable:
                 self._tally(shape, rows[start + _TOPIC], 1)
                 cells[at:at] = rows[start : start + _COLUMNS]
                 page.earliest_ms = min(page.earliest_ms, due_ms)
-                self.on_parked(due_ms, ticket)
+                for on_parked in self._watchers:
+                    on_parked(due_ms, ticket)
             elif not cells:
                 del self._pages[ticket // page_tickets]
 
@@ -188,7 +194,8 @@ class ParkedTable:
         page, at = self._find(ticket)
         if page is not None and due_ms > page.cells[at + _DUE]:
             page.own_cells()[at + _DUE] = due_ms
-            self.on_parked(due_ms, ticket)
+            for on_parked in self._watchers:
+                on_parked(due_ms, ticket)
 
     def tickets(self, below_offset: int = NEVER) -> Iterator[list[int]]:
         """Of the records before a log offset, a page at a time. The table may change in between."""

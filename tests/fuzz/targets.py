@@ -133,7 +133,7 @@ async def _store_sends(inbox):
     log = SimpleNamespace(
         space=space, segments=Segments(None, None, 2**30), end=0, check_writable=nothing, append=chunks.append
     )
-    writer = Writer(log, {}, State(), 0, bytes(8), lambda: 1)
+    writer = Writer(log, {}, State(), 0, bytes(8), lambda: 1, nothing, nothing)
     appender = SimpleNamespace(
         writer=lambda: writer,
         unless_in_doubt=lambda refusal: refusal,

@@ -71,8 +71,8 @@ class Node:
             path=DATA,
             host=host,
             report=self._report,
+            on_state=lambda: self.controller.report_now(),
         )
-        self.controller.on_state = self.controller.report_now
         await self.controller.load()
         await self.loop.create_server(peers.protocol, *cluster.addresses[name])
         await self.controller.run()

@@ -44,9 +44,9 @@ async def settle(store, writer=None):
     await until(lambda: store.dispatched >= store.confirmed)
 
 
-async def lead(store):
+async def lead(store, on_written=lambda chunk: None):
     await settle(store)
-    return store.begin_writing(HOST)
+    return store.begin_writing(HOST, on_written)
 
 
 async def fill(store, count, topic="T", queues=1, size=100):
@@ -90,7 +90,7 @@ async def copy_log(master, slave, max_bytes=1000):
 
 
 def replicas(*stores: Store):
-    """A `fetch_from_replica` that asks these stores."""
+    """A `Fetch` that asks these stores."""
 
     async def fetch(offset, size):
         for store in stores:

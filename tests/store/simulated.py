@@ -5,6 +5,7 @@ import errno
 import functools
 import selectors
 from collections import deque
+from contextlib import ExitStack
 from pathlib import Path
 from random import Random
 
@@ -95,17 +96,24 @@ class Machine:
         self.disk = SimulatedDisk(self.random)
         self.clock_shift_ms = 0
         self.host = Host(self.disk, self.wall_ms, self.random, lambda name: SeededWorker(self.random))
-        self.store = None
+        self.store = self.fetch = None
+        self.attached = ExitStack()  # The open store's listeners.
         self.failures, self.mended, self.progress = [], [], []
 
     def wall_ms(self):
         return EPOCH_MS + int(asyncio.get_running_loop().time() * 1000) + self.clock_shift_ms
 
     async def open(self, settings=None):
-        self.settings, self.store = settings or self.settings, None
-        self.store = await Store.open(DATA, self.settings, self.host, lambda *at: self.progress.append(at))
-        self.store.on_failure, self.store.on_damage_mended = self.failures.append, self.mended.append
+        self.settings, self.store, self.fetch = settings or self.settings, None, None
+        self.attached.close()
+        self.store = await Store.open(
+            DATA, self.settings, self.host, lambda *at: self.progress.append(at), self.failures.append
+        )
+        self.attached.enter_context(self.store.repairing(lambda: self.fetch, self.mended.append))
         return self.store
+
+    def listen(self, **listeners):
+        self.attached.enter_context(self.store.listening(**listeners))
 
     async def restart(self, settings=None):
         await self.store.close()
@@ -123,8 +131,9 @@ class Machine:
         """Like kill -9: the page cache survives."""
         self.freeze()
         if self.store:
-            self.store.on_failure = lambda _: None
+            earlier = len(self.failures)
             await self.store.close()
+            del self.failures[earlier:]
         self.disk.before_call = lambda call, path: None
         self.disk.kill()
 

@@ -140,7 +140,7 @@ class Trial:
         assert store.dispatched == store.confirmed <= max(self.confirmed, store.log_start)
         if not self.reseeding:
             self.model.cut(store.log_end)
-        store.on_durable = lambda: setattr(self, "durable", store.durable_end)
+        self.machine.listen(on_durable=lambda: setattr(self, "durable", store.durable_end))
         await self.finish_reseeding()
         await self.check()
 
@@ -157,8 +157,7 @@ class Trial:
     async def write(self):
         store, random = self.machine.store, self.random
         await self.confirm_all()
-        writer = await lead(store)
-        writer.on_written = self.model.append
+        writer = await lead(store, self.model.append)
         for _ in range(random.randint(1, 25)):
             with suppress(DiskFull):
                 self.stage_something(writer)

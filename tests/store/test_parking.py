@@ -37,7 +37,7 @@ async def age(machine):
     """Lead for a while, two hours later."""
     store = machine.store
     machine.clock_shift_ms += 2 * HOUR_MS
-    store.on_durable = lambda: store.confirm(store.durable_end)
+    machine.listen(on_durable=lambda: store.confirm(store.durable_end))
     writer = await lead(store)
     await asyncio.sleep(3)
     writer.close()

@@ -28,7 +28,7 @@ class Pair:
 
     def connect(self):
         self.store = self.machine.store
-        self.store.fetch_from_replica = replicas(self.twin.store)
+        self.machine.fetch = replicas(self.twin.store)
 
     async def restart(self):
         await self.machine.restart()
@@ -94,10 +94,10 @@ async def test_a_replica_s_own_damage_is_not_copied():
     await copy_log(pair.store, await bad.open())
     for machine in (pair.machine, bad):
         machine.damage_log(pair.offsets[5] + machine.random.randint(90, 150))
-    pair.store.fetch_from_replica = replicas(bad.store)
+    pair.machine.fetch = replicas(bad.store)
     with pytest.raises(DamagedLog, match="no replica that answers"):
         await read_queue(pair.store)
-    pair.store.fetch_from_replica = replicas(bad.store, pair.twin.store)
+    pair.machine.fetch = replicas(bad.store, pair.twin.store)
     assert await read_queue(pair.store) == pair.records
 
 
@@ -107,7 +107,7 @@ async def test_a_replica_that_lags_can_still_give_the_records_that_it_has():
     lagging = await Machine().open()
     lagging.append_copy(await pair.store.read_chunk(0, pair.offsets[6]))
     await settle(lagging)
-    pair.store.fetch_from_replica = replicas(lagging)
+    pair.machine.fetch = replicas(lagging)
     pair.machine.damage_log(pair.offsets[5] + 2)
     assert await read_queue(pair.store) == pair.records
 
@@ -185,7 +185,7 @@ async def test_confirmed_damage_is_not_mended_from_a_replica_s_unconfirmed_recor
     await twin.sync()
     store = await machine.open()
     await fill(store, 3)
-    store.fetch_from_replica = replicas(twin)
+    machine.fetch = replicas(twin)
     machine.damage_log(100)
     with pytest.raises(DamagedLog):
         await store.read_chunk(0, 4096)
@@ -213,7 +213,7 @@ async def test_mending_ends_although_the_tail_is_cut_and_replaced_meanwhile():
         await replaced.wait()
         yield await twin.read_raw(offset, size) or b""
 
-    store.fetch_from_replica = fetch
+    machine.fetch = fetch
     mending = asyncio.create_task(store.mend_known_damage())
     await asyncio.sleep(0.1)
     await store.truncate(shared_end)
@@ -232,7 +232,7 @@ async def test_reput_mends_damage_in_its_backlog_or_stops_the_store(has_replica)
     offsets = await fill(twin, 10)
     (await machine.open()).append_copy(await twin.read_chunk(0, 4096))
     store = await machine.restart()
-    store.fetch_from_replica = replicas(twin) if has_replica else None
+    machine.fetch = replicas(twin) if has_replica else None
     machine.damage_log(offsets[5] + 100)
     store.confirm(store.log_end)
     await asyncio.sleep(1)
@@ -357,7 +357,7 @@ async def test_after_any_flipped_bytes_no_read_is_wrong_and_the_scrub_makes_ever
         assert await read_queue(pair.store) == pair.records
         assert all(record in pair.records for record in await find(pair.store, "all"))
     await asyncio.sleep(40)
-    pair.store.fetch_from_replica = None
+    pair.machine.fetch = None
     assert await read_queue(pair.store) == pair.records
     assert await find(pair.store, "all") == pair.records[::-1]
     assert [(await find(pair.store, record.keys[0]))[0] for record in pair.records] == pair.records

@@ -131,8 +131,7 @@ async def test_only_the_master_advances_the_log_s_start():
     master.clock_shift_ms = slave.clock_shift_ms = 2 * HOUR_MS
     await asyncio.sleep(60)
     assert master.store.log_start == slave.store.log_start == 0
-    writer = await lead(master.store)
-    writer.on_written = slave.store.append_copy
+    await lead(master.store, slave.store.append_copy)
     await asyncio.sleep(1)
     await settle(slave.store)
     await settle(master.store)
@@ -169,7 +168,7 @@ async def test_a_full_node_can_still_write_a_snapshot_and_free_its_disk():
     await until(lambda: store.nearly_full)
     with pytest.raises(DiskFull):
         stage(writer)
-    store.on_durable = lambda: store.confirm(store.durable_end)
+    machine.listen(on_durable=lambda: store.confirm(store.durable_end))
     machine.clock_shift_ms = 2 * HOUR_MS
     await until(lambda: not store.nearly_full)
     assert (stage(writer)[1], machine.failures) == (101, [])
@@ -181,7 +180,7 @@ async def test_expired_queue_and_index_entries_cannot_fill_a_small_disk_for_good
     machine = Machine(tiny(retention_bytes=8192, retention_interval_ms=100, **sizes))
     store = await machine.open()
     machine.disk.fill(leave_bytes=50_000)
-    store.on_durable = lambda: store.confirm(store.durable_end)
+    machine.listen(on_durable=lambda: store.confirm(store.durable_end))
     writer = await lead(store)
     while writer.next_queue_offset("T", 0) < 3000:  # Their queue entries alone outgrow the disk.
         await until(lambda: not store.nearly_full, timeout_s=60)

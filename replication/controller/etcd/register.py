@@ -61,8 +61,8 @@ class EtcdRegister:
         mesh: Mesh,
         host: Host,
         view: Callable[[], View],
+        on_change: Callable[[], None],
     ) -> None:
-        self.on_change: Callable[[], None] = lambda: None
         self.committed: ClusterState | None = None
         self.leader: str | None = None
         self._name = name
@@ -72,6 +72,7 @@ class EtcdRegister:
         self._mesh = mesh
         self._host = host
         self._view = view
+        self._on_change = on_change
         self._signature = f"{name} {host.random_id()}".encode()  # The leader's key, if ours.
         self._held = self._saved = HardState()
         self._status = EtcdStatus(NO_TIP, None, able=False, term=0, content=False)
@@ -90,7 +91,6 @@ class EtcdRegister:
         self._heard_term = 0
         self._relayed: dict[str, Tip] = {}  # In this tick.
         self._untouched_ticks = self._saving_ticks = self._claim_ticks = self._minority_ticks = 0
-        mesh.on_message = self._on_message
 
     @property
     def standing(self) -> Standing:
@@ -164,7 +164,7 @@ class EtcdRegister:
         self._keys, self._found, self._rolled_back = {**self._keys, VALUE: MISSING}, None, False
         self._save_now.set()
         self._ask_now.set()
-        self.on_change()
+        self._on_change()
 
     def maintain(self, view: View) -> None:
         is_blank = self.stored is None and self._found == NO_TIP and self._writing is None
@@ -192,7 +192,7 @@ class EtcdRegister:
         if hands_over:
             await wait_until(lambda: self.writable or self.leader != self._name, HAND_OVER_S)
         self._retired = True
-        self.on_change()
+        self._on_change()
         if hands_over:
             await wait_until(lambda: self.leader not in (None, self._name), HAND_OVER_S)
 
@@ -240,7 +240,10 @@ class EtcdRegister:
                 self._relayed[name] = entry.tip
                 self._mesh.send(name, messages.encode(Relay(entry.tip.term, entry)))
 
-    def _on_message(self, name: str, standing: Standing, payload: bytes) -> None:
+    def on_closed(self, name: str, closed: bool) -> None:
+        """`observe` sees it."""
+
+    def on_message(self, name: str, standing: Standing, payload: bytes) -> None:
         message = messages.decode(payload)
         ours, theirs = self.standing.cluster_id, standing.cluster_id
         if standing.etcd is None or theirs is None or not isinstance(message, Relay):
@@ -262,7 +265,7 @@ class EtcdRegister:
             if self._failure is None:
                 self._held = HardState(entry.tip.term, None, entry)
             self._save_now.set()
-            self.on_change()
+            self._on_change()
 
     async def _keep_saving(self) -> None:
         """It is first woken when etcd or a peer has had its chance to bring something newer."""
@@ -280,7 +283,7 @@ class EtcdRegister:
                 if entry and not entry.state.voters and entry.state is not self.committed:
                     self.committed = entry.state
                     self._local.log_commit(entry.state)
-                    self.on_change()
+                    self._on_change()
         finally:
             worker.close()
 
@@ -314,7 +317,7 @@ class EtcdRegister:
         if writing or claiming:
             self._writing, self._claiming = None, False
         self._save_now.set()
-        self.on_change()
+        self._on_change()
         with suppress(TimeoutError):
             async with asyncio.timeout(pause_s):
                 await self._ask_now.wait()

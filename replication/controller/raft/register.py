@@ -28,8 +28,16 @@ HAND_OVER_S = 0.25  # For each half: finishing the last write, and seeing a succ
 class RaftRegister:
     _raft: Raft
 
-    def __init__(self, name: str, local: LocalCopy, mesh: Mesh, host: Host, view: Callable[[], View]) -> None:
-        self.on_change: Callable[[], None] = lambda: None
+    def __init__(
+        self,
+        name: str,
+        local: LocalCopy,
+        mesh: Mesh,
+        host: Host,
+        view: Callable[[], View],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._on_change = on_change
         self._name = name
         self._local = local
         self._mesh = mesh
@@ -40,7 +48,6 @@ class RaftRegister:
         self._failure: KeroloxError | None = None
         self._recovery: Decision | None = None  # Until it is saved.
         self._shown: tuple[object, ...] = ()
-        mesh.on_message, mesh.on_closed = self._on_message, self._on_closed
 
     @property
     def _peers(self) -> list[str]:
@@ -135,7 +142,7 @@ class RaftRegister:
         old, self._raft = self._raft, Raft(self._raft.me, self._peers, saved)
         self._raft.retired = old.retired
         self._shown = ()
-        self.on_change()
+        self._on_change()
 
     def maintain(self, view: View) -> None:
         stored = self.stored
@@ -171,7 +178,7 @@ class RaftRegister:
             self._perform(self._raft.resign())
             await wait_until(lambda: self.leader is not None and self.committed is self.stored, HAND_OVER_S)
 
-    def _on_message(self, name: str, standing: Standing, payload: bytes) -> None:
+    def on_message(self, name: str, standing: Standing, payload: bytes) -> None:
         message = messages.decode(payload)
         ours, theirs = self.standing.cluster_id, standing.cluster_id
         if ours and theirs and ours != theirs:
@@ -187,7 +194,7 @@ class RaftRegister:
                 return
         self._perform(self._raft.step(Voter(name, standing.voter_id), message))
 
-    def _on_closed(self, name: str, closed: bool) -> None:
+    def on_closed(self, name: str, closed: bool) -> None:
         if closed:
             self._perform(self._raft.on_peer_lost(name))
         else:
@@ -206,4 +213,4 @@ class RaftRegister:
         if shown != self._shown:
             self._shown = shown
             self._local.log_commit(self.committed)
-            self.on_change()
+            self._on_change()

@@ -359,12 +359,11 @@ def test_only_records_below_the_boundary_may_lack_the_checksum(old, data, tmp_pa
             await slave.adopt(master.origin)
             await copy_log(master, slave)
             damage(data, offsets[1] + 100)
-            master.fetch_from_replica = replicas(slave)
-            assert [each.body for each in await read_queue(master)] == [b"old" * 20] * 3
+            with master.repairing(lambda: replicas(slave), lambda what: None):
+                assert [each.body for each in await read_queue(master)] == [b"old" * 20] * 3
             writer = await lead(master)
             new, _ = stage(writer, TAGS="paid")
             await settle(master, writer)
-            master.fetch_from_replica = None
             damage(data, writer.end - 23, b"X")  # Its body's CRC still holds.
             with pytest.raises(DamagedLog, match=f"log offset {new:,}"):
                 await read_queue(master)

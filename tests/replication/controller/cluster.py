@@ -158,9 +158,9 @@ class Node:
             path=self.path,
             host=host,
             report=self.report,
+            on_state=lambda: self.states.append(self.controller.state),
             etcd=self.etcd,
         )
-        self.controller.on_state = lambda: self.states.append(self.controller.state)
         await self.controller.load()
         self._server = await asyncio.get_running_loop().create_server(self.peers.protocol, "127.0.0.1", 0)
         self.address = Address(*self._server.sockets[0].getsockname())

@@ -38,9 +38,7 @@ async def hang_up(reader):
 
 def record(link):
     events = []
-    link.on_frame = lambda kind, payload: events.append((kind, payload))
-    link.on_close = lambda: events.append("closed")
-    link.start()
+    link.start(lambda kind, payload: events.append((kind, payload)), lambda: events.append("closed"))
     return events
 
 
@@ -125,7 +123,7 @@ async def test_on_close_comes_once_and_never_from_inside_close(b):
 async def test_a_paused_reader_pushes_back_on_the_sender_and_loses_nothing(b):
     near, far = await b.pair()
     heard, woken = record(far), []
-    near.on_writable = lambda: woken.append(True)
+    near.start(on_writable=lambda: woken.append(True))
     far.pause_reading()
     sent = 0
     while near.writable:
@@ -146,8 +144,7 @@ async def test_a_protocol_error_in_a_handler_closes_that_link_only(b):
         handled.append(payload)
         raise ProtocolError("nonsense")
 
-    far.on_frame = refuse
-    far.start()
+    far.start(refuse)
     near.send(16, b"bad")
     near.send(16, b"after")
     await until(lambda: heard == ["closed"])

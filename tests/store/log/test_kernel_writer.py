@@ -28,9 +28,8 @@ from tests.store.simulated import DATA, Machine, simulated
 @simulated
 async def test_one_turn_of_the_loop_costs_one_write_and_one_fsync():
     machine = Machine(tiny(segment_size_bytes=2**16, allocation_step_bytes=2**16))
-    writer = await lead(await machine.open())
     chunks, syncs = [], []
-    writer.on_written = chunks.append
+    writer = await lead(await machine.open(), chunks.append)
     machine.disk.before_call = lambda call, path: syncs.append(path) if call == "sync" else None
     for _ in range(50):
         stage(writer)
@@ -40,9 +39,9 @@ async def test_one_turn_of_the_loop_costs_one_write_and_one_fsync():
 
 @simulated
 async def test_nothing_is_visible_until_it_is_both_durable_and_confirmed():
-    store = await Machine().open()
-    grown = []
-    store.on_dispatched = grown.extend
+    machine, grown = Machine(), []
+    store = await machine.open()
+    machine.listen(on_dispatched=grown.extend)
     writer = await lead(store)
     first, _ = stage(writer, KEYS="k")
     second, _ = stage(writer, queue=1)
@@ -103,9 +102,8 @@ async def test_a_batch_shares_one_segment_and_one_store_time():
 @simulated
 async def test_a_huge_batch_is_handed_on_in_bounded_chunks():
     store = await Machine(tiny(segment_size_bytes=2**23, queue_file_entries=10**5)).open()
-    writer = await lead(store)
     chunks = []
-    writer.on_written = chunks.append
+    writer = await lead(store, chunks.append)
     writer.stage_items("T", 0, 0, 1, HOST, 0, encode_batch([(0, bytes(1000), b"")] * 3000), False)
     await settle(store, writer)
     assert max(len(chunk.data) for chunk in chunks) < MAX_STAGED_BYTES + 1200
@@ -238,7 +236,7 @@ async def test_a_dropped_topic_starts_empty_at_offset_0_and_its_old_messages_can
     old = await fill(store, 20, queues=2)
     store = await machine.restart()
     changed = []
-    store.on_dispatched = changed.extend
+    machine.listen(on_dispatched=changed.extend)
     writer = await lead(store)
     writer.stage_changes([DropQueues("T")])
     writer.close()
