@@ -105,7 +105,7 @@ class Bytes:
 
     def has(self, word: bytes, at: int) -> bool:
         if cython.compiled:
-            if not 0 <= at <= self.size - len(word):
+            if not 0 <= at <= self.size - len(word) or (word and self._start[at] != word[0]):
                 return False
             return not memcmp(self._start + at, cython.cast(cython.p_char, word), len(word))
         return at >= 0 and self._start.startswith(word, at)

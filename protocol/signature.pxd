@@ -1,0 +1,1 @@
+# Compiled as it is, since a port with users checks every request.
