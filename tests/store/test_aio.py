@@ -8,8 +8,12 @@ from contextlib import ExitStack
 
 import pytest
 
+from kerolox.store import Store, StoreFailed, StoreSettings
 from kerolox.store.aio import AioSync
+from kerolox.store.host import Host
 from tests.chaos.support import mounted, need_mounts
+from tests.node.wire import eventually
+from tests.store.helpers import lead, stage
 
 DATA = b"durable?" * 2**17
 
@@ -59,3 +63,19 @@ async def test_what_the_kernel_does_not_take_is_left_to_the_caller():
     os.close(reading)
     os.close(writing)
     assert not ended
+
+
+async def test_a_store_whose_background_sync_fails_calls_nothing_more_durable(disk):
+    folder, image = disk
+    store = await Store.open(folder / "data", StoreSettings(allocation_step_bytes=2**21), Host())
+    writer = await lead(store)
+    stage(writer)  # The first sync of a segment also syncs its name, on a thread.
+    await eventually(lambda: store.durable_end == writer.end)
+    durable = store.durable_end
+    (image.parent / "ballast").write_bytes(bytes(shutil.disk_usage(image.parent).free - 2**16))
+    stage(writer, body=DATA * 2)
+    await asyncio.sleep(0)
+    with pytest.raises(StoreFailed, match="syncing the log"):
+        await store.sync()
+    assert store.durable_end == durable
+    await store.close()
