@@ -35,10 +35,11 @@ def built(name: str, sources: Sequence[Path], command: Callable[[str], list[str]
     return path
 
 
-def class_path(name: str, pom: Path) -> str:
+def class_path(name: str, pom: Path, *options: str) -> str:
+    """`name` must tell apart the results of different `options`."""
     if not has_java():
         raise BenchmarkError(f"RocketMQ needs a JDK and Maven; run `{INSTALL_JAVA}`")
-    maven = ["mvn", "--quiet", "--batch-mode", "--file", str(pom), "dependency:copy-dependencies"]
+    maven = ["mvn", "--quiet", "--batch-mode", "--file", str(pom), *options, "dependency:copy-dependencies"]
     return str(
         built(name, [pom], lambda out: [*maven, "-DincludeScope=runtime", f"-DoutputDirectory={out}"]) / "*"
     )

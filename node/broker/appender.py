@@ -40,6 +40,12 @@ class Appender:
         """The same, or while the master takes over, the tables that it knows to be confirmed."""
         return (self._master.writer or self._master.store).state
 
+    def stalled_state(self) -> State | None:
+        """The confirmed tables, if a takeover is not worth waiting for. What they lack may yet exist."""
+        master = self._master
+        is_stalled = master.writer is None and master.obstacle is not None and not master.obstacle.passing
+        return master.store.state if is_stalled else None
+
     def writer(self) -> Writer:
         master = self._master
         if master.obstacle or master.writer is None:

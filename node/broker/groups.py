@@ -8,14 +8,14 @@ from operator import attrgetter
 
 from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.call import Call, Caller, Handlers, Push
-from kerolox.node.broker.errors import Conflict, NotFound, quoted
+from kerolox.node.broker.errors import Conflict, NotFound, check_name, quoted
 from kerolox.node.broker.group_settings import settings_of
 from kerolox.node.broker.known_groups import KnownGroups
 from kerolox.node.broker.memberships import Membership, Memberships
 from kerolox.node.broker.producers import Producer, Producers
 from kerolox.node.broker.scopes import GroupRead
-from kerolox.node.broker.subscriptions import Consumer, Heartbeat, Subscription, Unregister
-from kerolox.protocol.limits import RETRY_PREFIX
+from kerolox.node.broker.subscriptions import Heartbeat, Subscription, Unregister
+from kerolox.protocol.limits import RETRY_PREFIX, group_name_fault
 
 MEMBER_LIFETIME_S = 120
 HEARTBEAT_WITHIN_S = 45  # From a client that is alive.
@@ -71,33 +71,47 @@ class Groups:
         }
 
     def _heartbeat(self, beat: Heartbeat, call: Call) -> None:
-        client_id, caller, expires_at = beat.client_id, call.caller, call.deadline + MEMBER_LIFETIME_S
-        self._members.check_room(caller, client_id, beat.consumers, MAX_MEMBERSHIPS, "consumers")
-        self._producers.check_room(caller, client_id, beat.producer_groups, MAX_PRODUCERS, "producers")
-        client = (caller, client_id, expires_at, beat.language, beat.version)
+        """A group for which there is no room is refused only after the others have been renewed."""
+        client = (call.caller, beat.client_id, call.deadline + MEMBER_LIFETIME_S, beat.language, beat.version)
+        no_room: tuple[str, str, str] | None = None  # The exception itself would keep this frame alive.
+        if beat.ends_the_rest:
+            self._producers.remove(self._producers.others(call.caller, beat.client_id, beat.producer_groups))
+            self._remove(self._members.others(call.caller, beat.client_id, beat.consumers))
         for group in beat.producer_groups:
-            self._producers.put(Producer(group, *client, beat.writer))
-        self._make_room(caller, client_id, beat.consumers)
+            try:
+                self._producers.check_room(call.caller, beat.client_id, group, MAX_PRODUCERS, "producers")
+                self._producers.put(Producer(group, *client, beat.writer))
+            except Conflict as refusal:
+                no_room = refusal.error, refusal.cause, refusal.remedy
         for group, consumer in beat.consumers.items():
-            old, member = (
-                self._members.through(caller, group).get(client_id),
-                Member(group, *client, *consumer),
-            )
-            self._members.put(member)
-            self._pulled.setdefault(group, {})
-            if not call.one_way:
-                member.last_beat = self._beats = self._beats + 1
-                member.first_beat = min(old.first_beat if old else inf, member.last_beat)
-            if old is None or old.subscriptions.keys() != member.subscriptions.keys():
-                self._notify(group)
-            elif (old.subscriptions, old.broadcasting) != (member.subscriptions, member.broadcasting):
-                self._known.note_members(group, self.members_of(group))
+            try:
+                self._join(Member(group, *client, *consumer), beat.keeps_subscriptions, call.one_way)
+            except Conflict as refusal:
+                no_room = refusal.error, refusal.cause, refusal.remedy
+        if no_room:
+            raise Conflict(*no_room)
+
+    def _join(self, member: Member, keeps_subscriptions: bool, is_replay: bool) -> None:
+        group, old = member.group, self._members.through(member.caller, member.group).get(member.client_id)
+        if old and keeps_subscriptions:
+            member.subscriptions = old.subscriptions
+        self._make_room(member, old)
+        self._members.put(member)
+        self._pulled.setdefault(group, {})
+        if not is_replay:
+            member.last_beat = self._beats = self._beats + 1
+            member.first_beat = min(old.first_beat if old else inf, member.last_beat)
+        if old is None or old.subscriptions.keys() != member.subscriptions.keys():
+            self._notify(group)
+        elif (old.subscriptions, old.broadcasting) != (member.subscriptions, member.broadcasting):
+            self._known.note_members(group, self.members_of(group))
 
     def _leave(self, request: Unregister, call: Call) -> None:
         self._producers.remove(self._producers.of_client(request.client_id, request.producer_group))
         self._remove(self._members.of_client(request.client_id, request.consumer_group))
 
     def _list(self, request: ListMembers, call: Call) -> list[str]:
+        check_name(group_name_fault(request.group))
         if not (members := self.members_of(request.group)):
             cause = f"the group {quoted(request.group)} has no members"
             raise NotFound("no_members", cause, "Send a heartbeat first")
@@ -153,16 +167,14 @@ class Groups:
         self._producers.remove(self._producers.expired(now))
         self._remove(self._members.expired(now))
 
-    def _make_room(self, caller: Caller, client_id: str, consumers: dict[str, Consumer]) -> None:
-        size = self._subscribed_bytes[caller]
-        for group, consumer in consumers.items():
-            old = self._members.through(caller, group).get(client_id)
-            size += _size_bytes(consumer.subscriptions) - (_size_bytes(old.subscriptions) if old else 0)
+    def _make_room(self, member: Member, old: Member | None) -> None:
+        self._members.check_room(member.caller, member.client_id, member.group, MAX_MEMBERSHIPS, "consumers")
+        size = self._subscribed_bytes[member.caller] + _size_bytes(member.subscriptions)
+        size -= _size_bytes(old.subscriptions) if old else 0
         if size > MAX_SUBSCRIBED_BYTES:
             cause = f"this connection's subscriptions would take over {MAX_SUBSCRIBED_BYTES:,} bytes"
             raise Conflict("too_many_consumers", cause, "Stop some")
-        if consumers:
-            self._subscribed_bytes[caller] = size
+        self._subscribed_bytes[member.caller] = size
 
     def _remove(self, leavers: list[Member]) -> None:
         self._members.remove(leavers)

@@ -3,7 +3,7 @@
 It lives in the master's memory alone. Clients repeat it every 30 s, and nodes replay it at a failover.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -42,11 +42,16 @@ class Memberships(Generic[M]):
     def of_client(self, client_id: str, group: str) -> list[M]:
         return [each for each in self.by_client.get(client_id, ()) if each.group == group]
 
+    def others(self, caller: Caller, client_id: str, groups: Container[str]) -> list[M]:
+        """A client's memberships over one connection, but for those in `groups`."""
+        known = self.by_client.get(client_id, ())
+        return [each for each in known if each.caller is caller and each.group not in groups]
+
     def expired(self, now: float) -> list[M]:
         return [each for members in self.by_caller.values() for each in members if each.expires_at <= now]
 
-    def check_room(self, caller: Caller, client_id: str, groups: Iterable[str], most: int, of: str) -> None:
-        if self._count + sum(client_id not in self.through(caller, group) for group in groups) > most:
+    def check_room(self, caller: Caller, client_id: str, group: str, most: int, of: str) -> None:
+        if self._count >= most and client_id not in self.through(caller, group):
             raise Conflict(f"too_many_{of}", f"there are already {self._count:,} {of}", "Stop some")
 
     def put(self, member: M) -> None:

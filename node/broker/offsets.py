@@ -38,6 +38,8 @@ class OffsetRequest(Request[A]):
 
 
 class ReadOffset(OffsetRequest[int], Read[int]):
+    during_takeover = True  # If that stalls, pulls are served, and a consumer must learn where to begin.
+
     zero_if_new: bool = True
 
 
@@ -72,9 +74,16 @@ class Offsets:
         return self._coalesced.get((topic, key), self._appender.state().table(offsets_table(topic)).get(key))
 
     def _read(self, request: ReadOffset, call: Call) -> int | Awaitable[int]:
+        if (confirmed := self._while_stalled(request)) is not None:
+            return confirmed
         offset = self.get(request.group, request.topic, request.queue_id)
         self._seeks.note_read(request.topic, offset_key(request.group, request.queue_id))
         return self._start_of_new_group(request) if offset is None else offset
+
+    def _while_stalled(self, request: ReadOffset) -> int | None:
+        state = self._appender.stalled_state()
+        key = offset_key(request.group, request.queue_id)
+        return state.table(offsets_table(request.topic)).get(key) if state else None
 
     def _commit(self, request: CommitOffset, call: Call) -> None:
         group, name, queue_id, offset = request.group, request.topic, request.queue_id, request.offset

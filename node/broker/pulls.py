@@ -226,7 +226,9 @@ class Pulls:
     def _serve(self, pull: _Open) -> PullResult | Handled:
         first, end = self._reads.bounds(*pull.queue)
         if pull.offset < first:
-            return PullResult(PullStatus.OUT_OF_RANGE, first, first, end)
+            # A consumer at a negative offset has lost its place, and will commit whatever it is told.
+            place = self._offsets.get(pull.request.group, *pull.queue) if pull.offset < 0 else None
+            return PullResult(PullStatus.OUT_OF_RANGE, max(first, place or 0), first, end)
         if pull.offset < end:
             if pull.sql:
                 pulled = self._sift_from_memory(pull, pull.sql)

@@ -1,14 +1,15 @@
 """What a client says of itself in a heartbeat: its groups, and which messages it wants."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from kerolox.node.broker.access import User
 from kerolox.node.broker.call import Registration
-from kerolox.node.broker.errors import BadFilter, check_name, quoted
+from kerolox.node.broker.errors import BadFilter, Refusal, check_name, quoted
 from kerolox.protocol.limits import group_name_fault
 
 MAX_CLIENT_ID_LENGTH = 1024
+MAX_PRODUCER_GROUP_LENGTH = 255
 
 
 class Subscription(NamedTuple):
@@ -43,26 +44,42 @@ class Consumer(NamedTuple):
 
 
 class Heartbeat(Registration):
+    """A group that has an illegal name, or is not its user's, is left out. The client's others go on."""
+
     client_id: str
     consumers: dict[str, Consumer]  # By group.
     producer_groups: tuple[str, ...]
     language: str
     version: int
     writer: str | None = None  # Its user's rights: a check of a transaction carries the message.
+    keeps_subscriptions: bool = False  # It names none, and each member keeps those that it has.
+    ends_the_rest: bool = False  # The client has left the groups that it does not name.
+    left_out: Refusal | None = None  # Why the first such group was.
 
     def __post_init__(self) -> None:
-        for group in self.consumers:
-            check_name(group_name_fault(group))
+        self._sift(lambda group: check_name(group_name_fault(group)))
 
     def authorize(self, user: User) -> None:
-        for group, consumer in self.consumers.items():
+        def check(group: str) -> None:
             user.require_group(group)
-            for topic in consumer.subscriptions:
+            for topic in self.consumers[group].subscriptions:
                 user.require_read(topic)
 
+        self._sift(check)
+
     def subject(self) -> Hashable | None:
-        has_groups = self.consumers or self.producer_groups
-        return (self.client_id, tuple(self.consumers), self.producer_groups) if has_groups else None
+        if self.ends_the_rest:
+            return self.client_id
+        groups = (tuple(self.consumers), self.producer_groups)
+        return (self.client_id, groups, self.keeps_subscriptions) if any(groups) else None
+
+    def _sift(self, check: Callable[[str], None]) -> None:
+        for group in list(self.consumers):
+            try:
+                check(group)
+            except Refusal as refusal:
+                del self.consumers[group]
+                self.left_out = self.left_out or refusal.with_traceback(None)
 
 
 class Unregister(Registration):

@@ -10,13 +10,13 @@ from collections.abc import Awaitable
 from kerolox.node.broker.access import User
 from kerolox.node.broker.call import Call, Int64, Push, Write
 from kerolox.node.broker.due_times import CHECK_TIMES, IS_HALF, PRODUCER_GROUP, Due, delay_of, first_check
-from kerolox.node.broker.errors import AccessDenied, IllegalOperation, NotFound, check_name, quoted
+from kerolox.node.broker.errors import AccessDenied, IllegalOperation, Invalid, NotFound, quoted
 from kerolox.node.broker.producers import Producers
 from kerolox.node.broker.scheduler import Scheduler
+from kerolox.node.broker.subscriptions import MAX_PRODUCER_GROUP_LENGTH
 from kerolox.node.broker.topics import GIVEN_UP_TOPIC
 from kerolox.node.config.rights import writer_may
 from kerolox.protocol.flags import TRANSACTION_COMMIT
-from kerolox.protocol.limits import group_name_fault
 from kerolox.store.log.parked_records import Kind, Message, Outcome, Parked
 
 log = logging.getLogger("kerolox.node")
@@ -53,7 +53,7 @@ class Transactions:
     def begin(self, message: Message, producer_group: str) -> tuple[Message, Due]:
         """The half message for a send, and the time of its first check."""
         producer_group = message.properties.get(PRODUCER_GROUP, producer_group)
-        check_name(group_name_fault(producer_group))
+        _check_producer_group(producer_group)
         now_ms = self._scheduler.now_ms()
         delay_of(message.properties, now_ms)  # What is wrong with it is said now, and not at the commit.
         half = message.without(CHECK_TIMES).having(
@@ -119,6 +119,13 @@ class Transactions:
             self._scheduler.park_again(half, message, due)
         else:
             self._scheduler.release(half, message._replace(sys_flag=message.sys_flag | TRANSACTION_COMMIT))
+
+
+def _check_producer_group(name: str) -> None:
+    """Unlike a consumer group's, this name is part of no topic's. It need only fit into a property."""
+    if not (0 < len(name) <= MAX_PRODUCER_GROUP_LENGTH and name.isprintable()):
+        remedy = f"Use 1 to {MAX_PRODUCER_GROUP_LENGTH} printable characters"
+        raise Invalid("illegal_name", f"{quoted(name)} is not a legal producer group", remedy)
 
 
 def _checks(message: Message) -> int:

@@ -234,7 +234,7 @@ class Channel:
 
     def _register(self, route: _Route) -> None:
         """Tell a new master, or a new link, of this client's consumers, before any held pull."""
-        for call in self._registrations.replay():
+        for call in self._registrations.replay(self._loop.time()):
             call.deadline = self._loop.time()
             with suppress(Refusal):  # If the link is not up yet, this dials it, and is repeated then.
                 if route.broker:

@@ -37,6 +37,8 @@ class Route(NamedTuple):
 
 
 class GetRoute(Read[Route]):
+    during_takeover = True  # Pulls are served then, so consumers must be able to find the master.
+
     topic: str
 
     def authorize(self, user: User) -> None:
@@ -83,8 +85,13 @@ class NameServer:
 
     def on_master(self, appender: Appender) -> Handlers:
         catalog = self._catalog(self._groups.own)
+
+        def route(request: GetRoute, call: Call) -> Route:
+            topic = (state := appender.stalled_state()) and catalog.find(state, request.topic)
+            return self._own_route(topic or catalog.require(appender.state(), request.topic))
+
         return {
-            GetRoute: lambda request, call: self._own_route(catalog.require(appender.state(), request.topic)),
+            GetRoute: route,
             GetBrokers: self._own_brokers,
             GetTopicNames: lambda request, call: _topic_names(
                 catalog.all(appender.state()), appender.state()

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from kerolox.node.broker.call import Call, Registration
+from kerolox.node.broker.groups import HEARTBEAT_WITHIN_S
 
 MAX_REMEMBERED = 256  # Past either bound the oldest is forgotten, and waits for its client's next heartbeat.
 MAX_REMEMBERED_BYTES = 4 * 1024 * 1024
@@ -24,5 +25,8 @@ class Registrations:
         ):
             del latest[next(iter(latest))]
 
-    def replay(self) -> list[Call]:
-        return list(self._latest.values())
+    def replay(self, now: float) -> list[Call]:
+        """What a client has stopped repeating is no longer true, and would get a new lifetime."""
+        oldest = now - HEARTBEAT_WITHIN_S
+        self._latest = {key: call for key, call in self._latest.items() if call.deadline > oldest}
+        return [call.replay() for call in self._latest.values()]

@@ -15,7 +15,7 @@ from kerolox.node.broker.sends import Send
 from kerolox.node.cluster.channel import Channel
 from kerolox.node.config.model import UserConfig
 from kerolox.node.config.rights import READER, Rights
-from kerolox.node.remoting.quirks import admit_unsigned
+from kerolox.node.remoting.quirks import admit_unsigned, signed_part
 from kerolox.protocol.address import Address
 from kerolox.protocol.frames import Command
 from kerolox.protocol.signature import ACCESS_KEY, BADLY_SIGNED, UNSIGNED, SecretKey
@@ -61,7 +61,8 @@ class Guard:
             remedy = "Give the client an access key and its secret key"
             raise AccessDenied(UNSIGNED, "the request is not signed", remedy)
         # An unknown name takes as long as a known one. It is never quoted: it may be a misplaced secret.
-        is_signed = self._keys.get(name, _NO_KEY).has_signed(frame)
+        key = self._keys.get(name, _NO_KEY)
+        is_signed = key.has_signed(frame) or ((part := signed_part(frame)) and key.has_signed(part))
         if not (is_signed and name in self._users):
             cause, remedy = "the access key or its secret key is wrong", "Check both against [users]"
             raise AccessDenied(BADLY_SIGNED, cause, remedy)

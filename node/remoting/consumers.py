@@ -1,15 +1,16 @@
 """Consumer groups on the wire: heartbeats, members, offsets and queue locks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, json
 
 from kerolox.node.broker.groups import ListMembers, Rebalance
 from kerolox.node.broker.locks import LockQueues, LockRequest, UnlockQueues
 from kerolox.node.broker.offsets import CommitOffset, ReadOffset
 from kerolox.node.broker.subscriptions import (
     MAX_CLIENT_ID_LENGTH,
+    MAX_PRODUCER_GROUP_LENGTH,
     Consumer,
     Heartbeat,
     Subscription,
@@ -18,18 +19,17 @@ from kerolox.node.broker.subscriptions import (
 from kerolox.node.broker.topics import MessageQueue
 from kerolox.node.config.rights import WRITER
 from kerolox.node.remoting.codec import Codec, PushCodec, codec, json_answer, ok, ok_json, read_json
-from kerolox.node.remoting.quirks import enum_name
+from kerolox.node.remoting.quirks import WANTS_WHOLE_HEARTBEATS, enum_name, leaves_in_silence
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 
 MAX_HEARTBEAT_BYTES = 2 * 1024 * 1024
 MAX_LOCK_REQUEST_BYTES = 8 * 1024 * 1024
-MAX_PRODUCER_GROUP_LENGTH = 255
 
 _ClientId = Annotated[str, Meta(min_length=1, max_length=MAX_CLIENT_ID_LENGTH)]
 
 
-class _Subscription(Struct, rename="camel"):
+class _Subscription(Struct, rename="camel", omit_defaults=True):
     topic: str
     sub_string: str | None = None
     expression_type: str | None = None
@@ -39,7 +39,7 @@ class _Subscription(Struct, rename="camel"):
         return Subscription(self.sub_string or "*", self.expression_type or "TAG", self.sub_version or 0)
 
 
-class _Group(Struct, rename="camel"):
+class _Group(Struct, rename="camel", omit_defaults=True):
     group_name: str
     subscription_data_set: list[_Subscription] | None = None
     message_model: Any = None
@@ -55,10 +55,11 @@ class _Group(Struct, rename="camel"):
         )
 
 
-class _Heartbeat(Struct, rename="camel"):
+class _Heartbeat(Struct, rename="camel", omit_defaults=True):
     client_id: _ClientId = field(name="clientID")
     consumer_data_set: list[_Group] | None = None
     producer_data_set: list[_Group] | None = None
+    without_sub: bool | None = None
 
 
 class _Queue(Struct, rename="camel"):
@@ -79,8 +80,22 @@ def read_heartbeat(frame: Command) -> Heartbeat:
     producers = dict.fromkeys(each.group_name for each in given.producer_data_set or ())
     usable = tuple(group for group in producers if len(group) <= MAX_PRODUCER_GROUP_LENGTH)
     return Heartbeat(
-        given.client_id, consumers, usable, frame.language, frame.version, frame.fields.get(WRITER)
+        given.client_id,
+        consumers,
+        usable,
+        frame.language,
+        frame.version,
+        frame.fields.get(WRITER),
+        keeps_subscriptions=bool(given.without_sub),
+        ends_the_rest=leaves_in_silence(frame),
     )
+
+
+def keep_consumers(frame: Command, groups: Container[str]) -> None:
+    """Take the others out of a heartbeat, since a master trusts what another node passes on."""
+    given = json.decode(frame.body, type=_Heartbeat, strict=False)
+    given.consumer_data_set = [each for each in given.consumer_data_set or () if each.group_name in groups]
+    frame.body = json.encode(given)
 
 
 def _lock_reader(kind: type[LockRequest[Any]]) -> Callable[[Command], LockRequest[Any]]:
@@ -98,7 +113,9 @@ def _granted(queues: list[MessageQueue], frame: Command) -> Command:
 
 
 CODECS: dict[int, Codec] = {
-    RequestCode.HEART_BEAT: Codec(Heartbeat, read_heartbeat, rights=WRITER),
+    RequestCode.HEART_BEAT: Codec(
+        Heartbeat, read_heartbeat, lambda _, frame: ok(frame, **WANTS_WHOLE_HEARTBEATS), WRITER
+    ),
     RequestCode.UNREGISTER_CLIENT: codec(Unregister, client_id="clientID"),
     RequestCode.GET_CONSUMER_LIST_BY_GROUP: codec(
         ListMembers, json_answer("consumerIdList"), group="consumerGroup"

@@ -5,22 +5,27 @@ from collections.abc import Mapping
 from typing import Any
 
 import orjson
+from msgspec.structs import replace
 
 from kerolox.node.broker.call import Request
 from kerolox.node.broker.errors import NotYet, Refusal
 from kerolox.node.broker.pulls import Pull, PullResult, PullStatus
 from kerolox.node.broker.topics import MessageQueue
 from kerolox.node.remoting.codec import is_true, ok
-from kerolox.protocol.codes import RequestCode
+from kerolox.protocol.codes import ERROR, OUTCOME, UNKNOWN, RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import MAX_TOPIC_LENGTH
 
-STANDARD_JSON_VERSION = 401
+STANDARD_JSON_VERSION = 401  # 4.9.4, which is also the first to sign every field.
+JAVA_5_VERSION = 413
+# Java then sends whole heartbeats, which a node can repeat to a master that has never heard of the client.
+WANTS_WHOLE_HEARTBEATS = {"IS_SUB_CHANGE": "true"}
 # Kerolox has no thread pools to wait for, but mqadmin's `clusterList` needs these.
 NO_THREAD_POOLS = {"pageCacheLockTimeMills": 0} | {
     f"{pool}ThreadPoolQueue{what}": 0 for pool in ("send", "pull") for what in ("Size", "HeadWaitTimeMills")
 }
 
+_UNSIGNED = "_UNIQUE_KEY_QUERY"
 _QUOTED_ID = re.compile(rb'"(\d+)":(?=")')
 _ENUMS = {  # The first of each stands in for whatever we do not know.
     "messageModel": {"1": "CLUSTERING", "0": "BROADCASTING"},
@@ -69,6 +74,45 @@ def admit_unsigned(frame: Command) -> bool:
     frame.fields = {name: frame.fields[name][: MAX_TOPIC_LENGTH + 1] for name in kept if name in frame.fields}
     frame.body, frame.remark = b"", ""
     return True
+
+
+def signed_part(frame: Command) -> Command | None:
+    """Java up to 4.9.3 leaves one field of a look-up out of its signature. It needs no right of its own."""
+    if frame.code != RequestCode.QUERY_MESSAGE or frame.version >= STANDARD_JSON_VERSION:
+        return None
+    return replace(frame, fields={name: text for name, text in frame.fields.items() if name != _UNSIGNED})
+
+
+def leaves_in_silence(frame: Command) -> bool:
+    """Go never unregisters. A consumer that has shut down is only missing from its next heartbeat."""
+    return frame.language == "GO"
+
+
+def safe_refusal(request: Command, refusal: Command) -> Command | None:
+    """What to send so that the client sees a failure. None if only a time-out will tell it that."""
+    if request.language == "GO":
+        return None if _go_misreads(request.code, refusal) else refusal
+    is_java_4 = request.language == "JAVA" and request.version < JAVA_5_VERSION
+    if is_java_4 and request.code == RequestCode.QUERY_CONSUMER_OFFSET:
+        # It takes every error for "no offset", and would start afresh. At a time-out it would drop its
+        # connection. But an answer that lacks the offset makes it try again at its next rebalance.
+        return refusal if refusal.code == ResponseCode.QUERY_NOT_FOUND else replace(refusal, code=0)
+    return refusal
+
+
+def _go_misreads(request_code: int, refusal: Command) -> bool:
+    """Go does not look at the code of these answers."""
+    code, error = refusal.code, refusal.fields[ERROR]
+    passes = code == ResponseCode.SERVICE_NOT_AVAILABLE or refusal.fields.get(OUTCOME) == UNKNOWN
+    match request_code:
+        case RequestCode.CONSUMER_SEND_MSG_BACK:
+            # It would drop the message. Yet one that can never be sent back must not block its queue.
+            return passes or code == ResponseCode.NO_PERMISSION
+        case RequestCode.GET_CONSUMER_LIST_BY_GROUP:  # It would give up its queues.
+            return passes or error == "internal_error"
+        case RequestCode.UPDATE_AND_CREATE_TOPIC | RequestCode.DELETE_TOPIC_IN_BROKER:
+            return code != ResponseCode.TOPIC_NOT_EXIST
+    return False
 
 
 def in_place_of_refusal(

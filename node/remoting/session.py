@@ -15,13 +15,15 @@ from msgspec.structs import replace
 from kerolox.node.broker.call import ANSWER_WITHIN_S, Call, Push, Request
 from kerolox.node.broker.errors import Refusal, as_refusal, not_served
 from kerolox.node.broker.sends import Send, SendMessages
+from kerolox.node.broker.subscriptions import Heartbeat
 from kerolox.node.cluster.channel import Channel, NodeHandlers
 from kerolox.node.cluster.router import NOWHERE, Origin, Router
 from kerolox.node.remoting.auth import Guard
 from kerolox.node.remoting.client_requests import ClientRequests, OnAnswer
 from kerolox.node.remoting.codec import OPERATE, OPERATE_ONCE, OPERATION, Codec
+from kerolox.node.remoting.consumers import keep_consumers
 from kerolox.node.remoting.errors import refusal_frame
-from kerolox.node.remoting.quirks import in_place_of_refusal
+from kerolox.node.remoting.quirks import in_place_of_refusal, safe_refusal
 from kerolox.node.remoting.requests import CODECS, OPERATIONS, PUSHES
 from kerolox.node.remoting.sends import (
     SEND_CODES,
@@ -32,6 +34,7 @@ from kerolox.node.remoting.sends import (
     take_sends,
 )
 from kerolox.protocol.address import Address
+from kerolox.protocol.codes import ERROR
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import ONE_WAY, RESPONSE, Command, FrameReader
 
@@ -112,7 +115,10 @@ class FrameCall(Call):
         """The master's answer to one of the frames."""
         frame = self.frames[place]
         answer.opaque, frame.flag = frame.opaque, frame.flag | ONE_WAY
-        self.caller.send(answer)
+        if answer.code and ERROR in answer.fields:
+            self.caller.send_refusal(frame, answer)
+        else:
+            self.caller.send(answer)
 
     def _deliver(self, result: Any) -> None:
         session, frames = self.caller, self.frames
@@ -149,6 +155,7 @@ class Session(Channel):
         self._flush_is_due = False
         self._reading = True
         self._lingering = False
+        self._logged: set[str] = set()
         remoting.router.admit(self)
 
     def receive(self, data: bytes) -> None:
@@ -186,7 +193,15 @@ class Session(Channel):
         self.router.counters.refusals[refusal.error] += 1
         if not frame.flag & ONE_WAY:
             for_node = self.origin is Origin.PEER and self.born_host == NOWHERE
-            self.send(refusal_frame(refusal, frame, writes=writes, for_node=for_node))
+            self.send_refusal(frame, refusal_frame(refusal, frame, writes=writes, for_node=for_node))
+
+    def send_refusal(self, frame: Command, refusal: Command) -> None:
+        """Only the node that a client reached suits it to that client, since a node awaits every answer."""
+        safe = safe_refusal(frame, refusal) if self.origin is Origin.CLIENT else refusal
+        if safe is not refusal:
+            self._log_once(refusal.fields[ERROR], refusal.remark)
+        if safe:
+            self.send(safe)
 
     def refuse_write(self, frame: Command, refusal: Refusal) -> None:
         self.refuse(frame, refusal, True)
@@ -283,7 +298,23 @@ class Session(Channel):
         except Exception as error:
             self.refuse(frame, as_refusal(error), codec is not None and codec.kind.writes is True)
         else:
+            if type(request) is Heartbeat and request.left_out:
+                self._leave_out(request, frame, request.left_out)
             self.submit(FrameCall(self, request, deadline, [frame], codec))
+
+    def _leave_out(self, beat: Heartbeat, frame: Command, refusal: Refusal) -> None:
+        """The rest goes on. Its consumers need a success, from which they learn the broker's version."""
+        self._log_once(refusal.error, str(refusal))
+        keep_consumers(frame, beat.consumers)
+        if not beat.consumers:
+            self.refuse(frame, refusal, False)
+            frame.flag |= ONE_WAY
+
+    def _log_once(self, error: str, remark: str) -> None:
+        """For a refusal whose reason the client will not see."""
+        if error not in self._logged:
+            self._logged.add(error)
+            log.warning("Refused a client at %s: %s", Address.unpack(self.born_host).host, remark)
 
 
 def _has_one_way(call: Call) -> bool:

@@ -111,6 +111,26 @@ async def test_too_few_rights_open_no_request_code_and_leave_no_mark(wire, node,
     assert await root.committed("payroll", "hr") is None
 
 
+async def test_a_group_that_is_denied_stops_no_other_of_its_heartbeat(wire, node):
+    subscribed = {"billing-a": "orders", "billing-b": "payroll", "hr": "orders"}
+    groups = [{"groupName": g, "subscriptionDataSet": [{"topic": t}]} for g, t in subscribed.items()]
+    body = orjson.dumps({"clientID": node, "consumerDataSet": groups})
+    assert (await (await wire("shop", node)).ask(RequestCode.HEART_BEAT, body)).code == 0
+    root = await wire("root")
+    assert [group for group in subscribed if node in await root.members(group)] == ["billing-a"]
+
+
+@pytest.mark.parametrize(("version", "error"), [(399, "no_such_message"), (401, "bad_signature")])
+async def test_java_up_to_4_9_3_leaves_one_field_of_a_look_up_unsigned(wire, version, error):
+    request = command(12, topic="orders", key="absent", maxNum=1, beginTimestamp=0, endTimestamp=1)
+    sign(request, "shop", SECRETS["shop"].encode())
+    request.fields["_UNIQUE_KEY_QUERY"], request.version = "true", version
+    stranger = await wire(None)
+    assert (await stranger.call(request)).fields["error"] == error
+    request.fields["key"] = "another"
+    assert (await stranger.call(request)).fields["error"] == "bad_signature"
+
+
 async def test_enough_rights_open_exactly_the_codes_that_an_open_port_serves(tmp_path):
     async def served(folder, security, **settings):
         async with running(folder, **settings) as cluster:

@@ -4,7 +4,16 @@ import pytest
 
 from kerolox.testing import LocalCluster
 from tests.access.support import SECRETS, SETTINGS, write_certificate
-from tests.stock.drivers import ClientError, Clients, by_body, fresh_name, numbered, run_go, run_java
+from tests.stock.drivers import (
+    ClientError,
+    Clients,
+    by_body,
+    fresh_name,
+    numbered,
+    run_go,
+    run_java,
+    run_java_4,
+)
 
 RUN = {
     "java": run_java,
@@ -55,6 +64,17 @@ def test_a_security_token_is_accepted_whether_or_not_the_client_signs_it(clients
 def test_a_refused_send_tells_the_application_why(clients, options, expected):
     with pytest.raises(ClientError, match=expected):
         clients("payroll", **options).producer().send(numbered(1))
+
+
+@pytest.mark.parametrize("version", ["4.9.8", pytest.param("4.9.3", marks=pytest.mark.soak)])
+def test_java_4_signs_its_sends_pulls_and_look_ups(guarded, tmp_path, version):
+    with run_java_4(tmp_path, version) as java, ExitStack() as cleanup:
+        shop = Clients(cleanup, java, [guarded["a"].client], fresh_name("shop-topic"), **SHOP)
+        producer = shop.producer()
+        sent = producer.send(numbered(2))
+        assert shop.push_consumer(fresh_name("billing")).receive_all(sent) == sent
+        assert producer.find_by_key(sent[1].keys) == [sent[1]]
+        assert producer.find_by_id(sent[0].unique_id) == sent[0]
 
 
 def test_java_sends_consumes_looks_up_and_traces_over_tls(tmp_path):

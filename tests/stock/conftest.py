@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.brokers import EITHER_BROKER, run_servers
-from tests.stock.drivers import Clients, run_go, run_java
+from tests.stock.drivers import Clients, run_go, run_java, run_java_4
 
 
 @pytest.fixture(scope="session", params=EITHER_BROKER)
@@ -29,12 +29,18 @@ def java_binary(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def java_4(tmp_path_factory):
+    with run_java_4(tmp_path_factory.mktemp("java")) as driver:
+        yield driver
+
+
+@pytest.fixture(scope="session")
 def go(tmp_path_factory):
     with run_go(tmp_path_factory.mktemp("go")) as driver:
         yield driver
 
 
-@pytest.fixture(params=["java", "go"])
+@pytest.fixture(params=["java", "go", pytest.param("java_4", marks=pytest.mark.soak)])
 def driver(request):
     return request.getfixturevalue(request.param)
 

@@ -207,8 +207,8 @@ class Clients:
         )
         return [Message.received(fields) for fields in found]
 
-    def pull_consumer(self, group=None, tags="*"):
-        return self._start("pull_consumer", group=group or fresh_name("g"), tags=tags)
+    def pull_consumer(self, group=None, tags="*", **options):
+        return self._start("pull_consumer", group=group or fresh_name("g"), tags=tags, **options)
 
     def reader(self):
         """A pull consumer that is told where to read."""
@@ -221,19 +221,28 @@ def require_java():
 
 
 def run_java(home, *properties):
-    return _run_jvm("java", home, properties)
+    return _run_jvm(
+        "java", HERE / "java/pom.xml", ["java/Driver.java", "java/5/Release.java"], home, properties
+    )
+
+
+def run_java_4(home, version="4.9.8"):
+    pom, sources = HERE / "java/4.9/pom.xml", ["java/Driver.java", "java/4.9/Release.java"]
+    return _run_jvm(f"java-{version}", pom, sources, home, [], f"-Drocketmq.version={version}")
 
 
 def run_mqadmin(home):
-    return _run_jvm("mqadmin", home, [f"-Drocketmq.home.dir={home}"])
+    return _run_jvm(
+        "mqadmin", HERE / "mqadmin/pom.xml", ["mqadmin/Driver.java"], home, [f"-Drocketmq.home.dir={home}"]
+    )
 
 
-def _run_jvm(name, home, properties):
+def _run_jvm(name, pom, sources, home, properties, *maven_options):
     require_java()
-    pom, source = HERE / name / "pom.xml", HERE / name / "Driver.java"
-    jars = class_path(f"{name}-client", pom)
+    sources = [HERE / source for source in sources]
+    jars = class_path(f"{name}-client", pom, *maven_options)
     classes = built(
-        f"{name}-driver", [pom, source], lambda out: ["javac", "-cp", jars, "-d", out, str(source)]
+        f"{name}-driver", [pom, *sources], lambda out: ["javac", "-cp", jars, "-d", out, *map(str, sources)]
     )
     quick_start = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx512m"]
     folders = [f"-Duser.home={home}", f"-Djava.io.tmpdir={home}"]

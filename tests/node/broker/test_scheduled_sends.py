@@ -116,7 +116,7 @@ async def test_a_send_that_cannot_wait_as_it_asks_is_refused_and_stores_nothing(
         ({}, {"f": 4}, (13, "bad_transaction")),
         (HALF, {"f": 8}, (13, "bad_transaction")),
         (HALF | {"DELAY": "soon"}, {"f": 4}, (1, "bad_timer")),
-        (HALF | {"PGROUP": "a b"}, {"f": 4}, (29, "illegal_name")),
+        (HALF | {"PGROUP": "g" * 256}, {"f": 4}, (29, "illegal_name")),
     ):
         assert error(await wire.send("new", properties=properties, **more)) == refusal, properties
     assert error(await wire.send("new", b"x" * (2**20 - 400), properties={"DELAY": "1"})) == (13, "too_large")

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	rocketmq "github.com/apache/rocketmq-client-go/v2"
+	"github.com/apache/rocketmq-client-go/v2/admin"
 	"github.com/apache/rocketmq-client-go/v2/consumer"
 	"github.com/apache/rocketmq-client-go/v2/primitive"
 	"github.com/apache/rocketmq-client-go/v2/producer"
@@ -21,7 +22,7 @@ type request struct {
 	Op, Name, Topic, Group, Tags, Mode, Broker string
 	User, Secret, Token                        string
 	Servers                                    []string
-	SQL, Replier                               string
+	SQL, Replier, Instance                     string
 	Broadcast, Ordered, Fails                  bool
 	Trace, Transactional                       bool
 	ByKey                                      bool   `json:"by_key"`
@@ -76,6 +77,8 @@ func perform(r request) (any, error) {
 		return nil, startPushConsumer(r)
 	case "pull_consumer":
 		return nil, startPullConsumer(r)
+	case "create_topic":
+		return nil, createTopic(r)
 	case "close":
 		return nil, closers[r.Name]()
 	case "send":
@@ -99,6 +102,23 @@ func perform(r request) (any, error) {
 	return nil, fmt.Errorf("unknown op %q", r.Op)
 }
 
+func createTopic(r request) error {
+	tool, err := admin.NewAdmin(admin.WithResolver(primitive.NewPassthroughResolver(r.Servers)))
+	if err != nil {
+		return err
+	}
+	defer tool.Close()
+	return tool.CreateTopic(ctx, admin.WithTopicCreate(r.Topic), admin.WithBrokerAddrCreate(r.Servers[0]))
+}
+
+// Clients of one instance share their connections and heartbeats.
+func instance(r request) string {
+	if r.Instance != "" {
+		return r.Instance
+	}
+	return r.Name
+}
+
 func credentials(r request) primitive.Credentials {
 	return primitive.Credentials{AccessKey: r.User, SecretKey: r.Secret, SecurityToken: r.Token}
 }
@@ -112,7 +132,7 @@ func startProducer(r request) error {
 		r.Group = r.Name
 	}
 	options := []producer.Option{
-		producer.WithNameServer(r.Servers), producer.WithGroupName(r.Group), producer.WithInstanceName(r.Name),
+		producer.WithNameServer(r.Servers), producer.WithGroupName(r.Group), producer.WithInstanceName(instance(r)),
 		producer.WithCredentials(credentials(r)),
 	}
 	if r.ByKey {
@@ -164,7 +184,7 @@ func consumerOptions(r request) []consumer.Option {
 	return []consumer.Option{
 		consumer.WithNameServer(r.Servers),
 		consumer.WithGroupName(r.Group),
-		consumer.WithInstance(r.Name),
+		consumer.WithInstance(instance(r)),
 		consumer.WithCredentials(credentials(r)),
 		consumer.WithConsumerModel(model),
 		consumer.WithConsumeFromWhere(consumer.ConsumeFromFirstOffset),

@@ -38,7 +38,6 @@ import org.apache.rocketmq.common.message.MessageClientExt;
 import org.apache.rocketmq.common.message.MessageExt;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.apache.rocketmq.remoting.protocol.RemotingCommand;
-import org.apache.rocketmq.remoting.protocol.heartbeat.MessageModel;
 
 /**
  * Lends the stock Java client to the tests: one JSON request a line in, one JSON answer a line out.
@@ -92,7 +91,7 @@ public final class Driver {
                 return Base64.getEncoder().encodeToString(reply.getBody());
             }
             case "recall" -> {
-                return producer.recallMessage(topic, request.getString("handle"));
+                return Release.recall(producer, topic, request.getString("handle"));
             }
             case "read_light_queue" -> {
                 return describe(readLightQueue(request));
@@ -173,7 +172,7 @@ public final class Driver {
         consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         consumer.setMaxReconsumeTimes(request.getIntValue("max_retries", -1));
         if (request.getBooleanValue("broadcast")) {
-            consumer.setMessageModel(MessageModel.BROADCASTING);
+            Release.broadcast(consumer);
             consumer.setInstanceName(name); // Otherwise one process can hold only one such member.
         }
         if (request.containsKey("sql")) {
@@ -341,10 +340,7 @@ public final class Driver {
         fields.getJSONObject("properties").forEach((name, value) -> {
             switch (name) {
                 case "DELAY" -> message.setDelayTimeLevel(Integer.parseInt((String) value));
-                case "TIMER_DELAY_SEC" -> message.setDelayTimeSec(Long.parseLong((String) value));
-                case "TIMER_DELAY_MS" -> message.setDelayTimeMs(Long.parseLong((String) value));
-                case "TIMER_DELIVER_MS" -> message.setDeliverTimeMs(Long.parseLong((String) value));
-                default -> message.putUserProperty(name, (String) value);
+                default -> Release.setProperty(message, name, (String) value);
             }
         });
         return message;
@@ -355,7 +351,7 @@ public final class Driver {
                 .fluentPut("status", result.getSendStatus().name())
                 .fluentPut("id", result.getOffsetMsgId())
                 .fluentPut("unique_id", result.getMsgId())
-                .fluentPut("recall_handle", result.getRecallHandle())
+                .fluentPut("recall_handle", Release.recallHandle(result))
                 .fluentPut("queue", result.getMessageQueue().getQueueId())
                 .fluentPut("queue_offset", result.getQueueOffset());
     }
