@@ -18,6 +18,7 @@ from kerolox.node.broker.request_reply import Replies
 from kerolox.node.broker.scheduled_sends import ScheduledSends
 from kerolox.node.broker.scheduler import Scheduler
 from kerolox.node.broker.sends import Sends
+from kerolox.node.broker.starts import Starts
 from kerolox.node.broker.topic_feed import TopicFeed
 from kerolox.node.broker.topic_requests import TopicRequests
 from kerolox.node.broker.topics import Catalog
@@ -56,10 +57,11 @@ class Mastership:
         counters, producers = router.counters, Producers()
         self.polls = polls = LongPolls()
         self.appender = appender = Appender(master, counters)
-        self.known_groups = known = KnownGroups(appender, catalog)
+        starts = Starts(reads, appender, catalog, replica_groups.other_masters, host)
+        self.known_groups = known = KnownGroups(appender, catalog, starts)
         self.groups = groups = Groups(appender, known, producers)
         self.locks = locks = Locks(appender, catalog)
-        self.offsets = offsets = Offsets(reads, appender, catalog, known, groups, host)
+        self.offsets = offsets = Offsets(reads, appender, catalog, known, groups, starts)
         self.pulls = pulls = Pulls(master, appender, catalog, reads, polls, groups, known, offsets, counters)
         self.scheduler = scheduler = Scheduler(master, appender, catalog, host)
         self.scheduled = ScheduledSends(router.group, scheduler, appender, reads, producers, locks)
@@ -75,6 +77,7 @@ class Mastership:
             **Replies(appender, producers, sends, replica_groups.other_masters, store_host, host).handlers,
             **pulls.handlers,
             **groups.handlers,
+            **starts.handlers,
             **offsets.handlers,
             **locks.handlers,
             **Lookups(reads).handlers,

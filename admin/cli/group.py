@@ -107,7 +107,7 @@ def seek(api: "Api", as_json: bool, care: Care, group: str, topic: str, position
     body: Json = {"topic": topic, "to": position, **queue}
 
     def effect(answer: "Json") -> str:
-        moves = [row["after"] - row["before"] for row in answer["offsets"] if row["before"] is not None]
+        moves = [row["moved_by"] for row in answer["offsets"]]
         again, skipped = -sum(move for move in moves if move < 0), sum(move for move in moves if move > 0)
         return (
             f"{group} in {counted(len(answer['offsets']), 'queue')} of {topic}, "

@@ -189,7 +189,7 @@ export const seekGroup = (group, topics, chosenTopic) => ({
 });
 
 function previewSeek({ offsets }) {
-  const moves = offsets.map(({ before, after }) => after - (before ?? after));
+  const moves = offsets.map((row) => row.moved_by);
   const total = (sign) => moves.reduce((sum, move) => sum + Math.max(0, sign * move), 0);
   const columns = [
     ["Queue", queueName],

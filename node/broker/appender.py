@@ -46,6 +46,10 @@ class Appender:
         is_stalled = master.writer is None and master.obstacle is not None and not master.obstacle.passing
         return master.store.state if is_stalled else None
 
+    def known_end(self) -> int:
+        """The log offset that `known_state` belongs to."""
+        return self._master.writer.end if self._master.writer else self._master.store.dispatched
+
     def writer(self) -> Writer:
         master = self._master
         if master.obstacle or master.writer is None:

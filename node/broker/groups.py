@@ -7,7 +7,7 @@ from math import inf
 from operator import attrgetter
 
 from kerolox.node.broker.appender import Appender
-from kerolox.node.broker.call import Call, Caller, Handlers, Push
+from kerolox.node.broker.call import ANSWER_WITHIN_S, Call, Caller, Handlers, Push
 from kerolox.node.broker.errors import Conflict, NotFound, check_name, quoted
 from kerolox.node.broker.group_settings import settings_of
 from kerolox.node.broker.known_groups import KnownGroups
@@ -127,6 +127,12 @@ class Groups:
 
     def broadcasts(self, caller: Caller, group: str) -> bool:
         return any(member.broadcasting for member in self._members.through(caller, group).values())
+
+    def carried_over(self, caller: Caller) -> list[Member]:
+        """Its members that this master knows only from a node's replay, in the moments after a takeover."""
+        is_fresh = self._loop.time() < self._began_at + 2 * ANSWER_WITHIN_S
+        members = self._members.by_caller.get(caller, ()) if is_fresh else ()
+        return [each for each in members if each.first_beat == inf]
 
     def has_members(self, group: str) -> bool:
         return group in self._members.by_group

@@ -7,7 +7,7 @@ only when no member holds it any more, so members that disagree cannot make it f
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import NotRequired, Protocol, TypedDict
+from typing import TYPE_CHECKING, NotRequired, Protocol, TypedDict
 
 from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.errors import NoSuchGroup, Refusal, quoted
@@ -20,6 +20,9 @@ from kerolox.protocol.limits import RETRY_PREFIX
 from kerolox.protocol.properties import TAGS
 from kerolox.protocol.sql import SQL92
 from kerolox.store import Put, RecordTooLarge
+
+if TYPE_CHECKING:
+    from kerolox.node.broker.starts import Starts
 
 GROUPS = "groups"
 MAX_REMEMBERED_GROUPS = 100_000  # Further groups, and larger subscriptions, are known only while online.
@@ -66,9 +69,10 @@ def takes(profile: GroupProfile, topic: str, properties: Mapping[str, str]) -> b
 
 
 class KnownGroups:
-    def __init__(self, appender: Appender, catalog: Catalog) -> None:
+    def __init__(self, appender: Appender, catalog: Catalog, starts: "Starts") -> None:
         self._appender = appender
         self._catalog = catalog
+        self._starts = starts
         self._online: dict[str, Sequence[Subscriber]] = {}
         self._unsaved: dict[str, Sequence[Subscriber]] = {}  # The last members of each group that changed.
         self._with_offsets: dict[str, dict[str, None]] = {}  # Group to topics.
@@ -148,6 +152,8 @@ class KnownGroups:
             self._online.pop(group, None)
             return
         self._online[group] = members
+        sharing = (each for each in members if not each.broadcasting)
+        self._starts.note(group, {topic: None for each in sharing for topic in each.subscriptions})
         if group in self._unsaved or len(self._unsaved) < MAX_REMEMBERED_GROUPS:
             self._unsaved[group] = members
 
@@ -155,6 +161,7 @@ class KnownGroups:
         self._with_offsets.setdefault(group, {})[topic] = None
 
     def forget(self, group: str) -> None:
+        self._starts.forget_group(group)
         self._unsaved.pop(group, None)
         self._with_offsets.pop(group, None)
 
@@ -165,6 +172,7 @@ class KnownGroups:
                 del self._with_offsets[group]
 
     def save(self) -> None:
+        self._starts.flush()
         with suppress(Refusal):  # The rest wait for the next time.
             for group, members in list(self._unsaved.items()):
                 with suppress(RecordTooLarge):

@@ -1,11 +1,18 @@
-"""Check the light queues that a send names. The store's writer gives the message its offsets in them."""
+"""Check the light queues that a send names, and serve them. The store's writer gives the offsets in them."""
 
 from collections.abc import Mapping
 
 from kerolox.node.broker.errors import Conflict, IllegalMessage, TooLarge
-from kerolox.protocol.light_queues import MAX_LIGHT_NAMES, MULTI_DISPATCH, light_name_fault, light_names
+from kerolox.protocol.light_queues import (
+    MAX_LIGHT_NAMES,
+    MULTI_DISPATCH,
+    light_name_fault,
+    light_names,
+    light_offset,
+)
 from kerolox.protocol.limits import MAX_PROPERTIES_BYTES
 from kerolox.protocol.properties import decode_properties
+from kerolox.protocol.record_layout import RecordCursor, revised
 from kerolox.store import Writer
 
 MAX_LIGHT_QUEUES = 100_000
@@ -43,3 +50,16 @@ def check_light_queues(writer: Writer, messages: list[bytes]) -> None:
 def reserve_light_queues(writer: Writer, properties: Mapping[str, str]) -> None:
     """For a message that waits. Its delivery cannot be refused, so its queues count from now on."""
     writer.stage_light_queues(light_names(properties.get(MULTI_DISPATCH, "")))
+
+
+def in_light_queue(records: bytes, name: str) -> bytes:
+    """Each with its offset in that light queue as its queue offset, which is what push consumers commit."""
+    cursor, start, served = RecordCursor(records), 0, []
+    while cursor.move_to(start):
+        record, properties = records[start : cursor.end], cursor.properties()
+        offset = light_offset(decode_properties(properties), name)
+        served.append(
+            record if offset is None else revised(record, offset, cursor.sys_flag, cursor.body(), properties)
+        )
+        start = cursor.end
+    return b"".join(served) + records[start:]

@@ -1,7 +1,10 @@
 """How far each consumer group has read. Offsets are log records, so they fail over with the messages."""
 
-from collections.abc import Awaitable, Mapping
+import asyncio
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
+from typing import Any
 
 from kerolox.node.broker.access import User
 from kerolox.node.broker.appender import Appender
@@ -9,22 +12,21 @@ from kerolox.node.broker.call import A, Call, Caller, Handlers, Int64, QueueOffs
 from kerolox.node.broker.errors import Conflict, NoMatch, Refusal, check_name, quoted
 from kerolox.node.broker.groups import Groups
 from kerolox.node.broker.known_groups import KnownGroups
+from kerolox.node.broker.lookups import QueueRead
 from kerolox.node.broker.reads import Reads
 from kerolox.node.broker.seeks import Seeks
-from kerolox.node.broker.topics import Catalog, no_such_queue, offsets_table
+from kerolox.node.broker.skips import is_skipped, note_move
+from kerolox.node.broker.starts import Starts
+from kerolox.node.broker.topics import Catalog, no_such_queue, offset_key, offsets_table
 from kerolox.protocol.limits import group_name_fault
-from kerolox.store import Put
-from kerolox.store.host import Host
+from kerolox.store import Change, Put
 
 MAX_OFFSETS_PER_TOPIC = 1_000_000
 MAX_TABLES = 500_000  # Each topic with offsets has one, and so may a light queue or retry topic of any name.
 MAX_COALESCED = 100_000  # Further ones are dropped until the next record; clients repeat them.
 QUEUE_OFFSETS = range(2**63)
-
-# As in RocketMQ, a new group starts at 0 in a queue that is still recent, whatever its own start rule.
-# Otherwise it would miss the messages that were sent while it was discovering a new queue.
-RECENT_LOG_BYTES = 8 * 2**30
-RECENT_MS = 3600_000
+MAX_STARTING = 100_000
+STARTING_S = 60  # An ordered consumer may wait for its lock before it pulls.
 
 
 class OffsetRequest(Request[A]):
@@ -40,7 +42,11 @@ class OffsetRequest(Request[A]):
 class ReadOffset(OffsetRequest[int], Read[int]):
     during_takeover = True  # If that stalls, pulls are served, and a consumer must learn where to begin.
 
-    zero_if_new: bool = True
+    or_start: bool = True  # Where none is committed, give the group's start if no rule could change it.
+
+
+class QueueEnd(QueueRead[int]):
+    """Whoever asks this to start a group there gets the end as it was when the group subscribed."""
 
 
 class CommitOffset(OffsetRequest[None], Write[None]):
@@ -57,28 +63,97 @@ class Offsets:
         catalog: Catalog,
         known: KnownGroups,
         groups: Groups,
-        host: Host,
+        starts: Starts,
     ) -> None:
         self._reads = reads
         self._appender = appender
         self._catalog = catalog
         self._known = known
         self._groups = groups
-        self._host = host
+        self._starts = starts
+        self._loop = asyncio.get_running_loop()
+        # Who has been told "no offset", and when: by caller, topic, queue id and group. Its next pull or
+        # commit is its start. A client that wants only commits starts a whole topic, so it has no queue id.
+        self.starting: dict[tuple[Caller, str, int | None, str], float] = {}
+        self._last_refused: dict[tuple[Caller, str, int], str] = {}  # The group. A QueueEnd names none.
         self._coalesced: dict[tuple[str, str], int] = {}  # By topic and key; newer than the log's.
         self._seeks = Seeks(appender)
-        self.handlers: Handlers = {ReadOffset: self._read, CommitOffset: self._commit}
+        self.handlers: Handlers = {ReadOffset: self._read, QueueEnd: self._end, CommitOffset: self._commit}
 
     def get(self, group: str, topic: str, queue_id: int) -> int | None:
         key = offset_key(group, queue_id)
         return self._coalesced.get((topic, key), self._appender.state().table(offsets_table(topic)).get(key))
+
+    def position(self, group: str, topic: str, queue_id: int) -> int:
+        """Where what the group has yet to read begins. Without an offset, that is the whole queue."""
+        first, end = self._reads.bounds(topic, queue_id)
+        return first if first == end else min(max(first, self.get(group, topic, queue_id) or 0), end)
+
+    def has_skipped(self, group: str, topic: str, queue_id: int, queue_offset: int) -> bool:
+        return is_skipped(self._appender.state(), topic, offset_key(group, queue_id), queue_offset)
 
     def _read(self, request: ReadOffset, call: Call) -> int | Awaitable[int]:
         if (confirmed := self._while_stalled(request)) is not None:
             return confirmed
         offset = self.get(request.group, request.topic, request.queue_id)
         self._seeks.note_read(request.topic, offset_key(request.group, request.queue_id))
-        return self._start_of_new_group(request) if offset is None else offset
+        return self._start(request, call.caller) if offset is None else offset
+
+    async def _start(self, request: ReadOffset, caller: Caller) -> int:
+        group, topic, queue_id = request.group, request.topic, request.queue_id
+        settings = self._catalog.find(self._appender.state(), topic)
+        if settings and 0 <= queue_id < settings["readQueueNums"] and not group_name_fault(group):
+            if request.or_start:
+                self._starts.note(group, [topic])
+                history_end = await self._starts.history_end(group, topic, queue_id)
+                if history_end <= (first := self._reads.bounds(topic, queue_id)[0]):
+                    return first
+            if len(self.starting) < MAX_STARTING:
+                key = (caller, topic, queue_id if request.or_start else None, group)
+                self.starting.pop(key, None)  # The oldest come first.
+                self.starting[key] = self._loop.time()
+                if request.or_start:
+                    self._last_refused[caller, topic, queue_id] = group
+        cause = f"the group {quoted(group)} has no offset in queue {queue_id} of {quoted(topic)}"
+        raise NoMatch("no_offset", cause, "Choose where to start")
+
+    def _end(self, request: QueueEnd, call: Call) -> int | Awaitable[int]:
+        topic, queue_id = request.topic, request.queue_id
+        group = self._last_refused.pop((call.caller, topic, queue_id), None)
+        group = group or self._refused_by_last_master(call.caller, topic, queue_id)
+        if group and self.get(group, topic, queue_id) is None:
+            return self._starts.history_end(group, topic, queue_id)
+        return self._reads.bounds(topic, queue_id)[1]
+
+    def _refused_by_last_master(self, caller: Caller, topic: str, queue_id: int) -> str | None:
+        """The group that a failover has most likely caught between its two questions."""
+        for member in self._groups.carried_over(caller):
+            key = (caller, topic, queue_id, member.group)
+            is_reader = topic in member.subscriptions and not member.broadcasting
+            is_new = key not in self.starting and self.get(member.group, topic, queue_id) is None
+            if is_reader and is_new and len(self.starting) < MAX_STARTING:
+                self.starting[key] = self._loop.time()
+                return member.group
+        return None
+
+    def note_pull(self, caller: Caller, group: str, topic: str, queue_id: int, offset: int) -> None:
+        """A stock client may take 20 s to commit its start, and never does if it ends before that."""
+        self.starting.pop((caller, topic, None, group), None)
+        if (caller, topic, queue_id, group) in self.starting:
+            with suppress(Refusal):  # Its next pull tries again.
+                self._store_start(group, topic, queue_id, offset)
+                self._stop_starting((caller, topic, queue_id, group))
+
+    def _store_start(self, group: str, topic: str, queue_id: int, offset: int) -> None:
+        key = offset_key(group, queue_id)
+        if self.get(group, topic, queue_id) is None and self._has_room(topic, key):
+            self._store_offsets(
+                [(topic, key, offset)], note_move(self._appender.state(), topic, key, 0, offset)
+            )
+
+    def _stop_starting(self, key: tuple[Any, ...]) -> None:
+        del self.starting[key]
+        self._last_refused.pop(key[:3], None)
 
     def _while_stalled(self, request: ReadOffset) -> int | None:
         state = self._appender.stalled_state()
@@ -92,6 +167,8 @@ class Offsets:
         queues = max(topic["readQueueNums"], topic["writeQueueNums"])
         if not 0 <= queue_id < queues:
             raise no_such_queue(name, queue_id, queues)
+        if any((call.caller, name, each, group) in self.starting for each in (queue_id, None)):
+            self._store_start(group, name, queue_id, offset)
         if call.one_way:
             self.note(group, name, queue_id, offset)
             return
@@ -121,20 +198,31 @@ class Offsets:
         if is_new and self._has_room(*key):  # It can be read from now on, so it must be listed too.
             self._known.note_offset(group, topic)
 
-    def seek(self, group: str, topic: str, targets: Mapping[int, int]) -> None:
-        """Move a group to these offsets, which are by queue id."""
-        keyed = {offset_key(group, queue_id): target for queue_id, target in targets.items()}
-        self._seeks.begin(topic, keyed, had_members=self._groups.has_members(group))
-        self._known.note_offset(group, topic)
-        for key in keyed:
-            self._coalesced.pop((topic, key), None)
+    def seek(self, group: str, topic: str, targets: Mapping[int, int], *, dry_run: bool = False) -> list[int]:
+        """Move a group to these offsets, by queue id. Gives how many messages each queue moves forward."""
+        origins = {queue_id: self.position(group, topic, queue_id) for queue_id in targets}
+        if not dry_run:
+            state, keyed, skips = self._appender.state(), {}, []
+            for queue_id, target in targets.items():
+                keyed[key := offset_key(group, queue_id)] = target
+                skips += note_move(state, topic, key, self.get(group, topic, queue_id) or 0, target)
+            self._seeks.begin(topic, keyed, skips, had_members=self._groups.has_members(group))
+            self._known.note_offset(group, topic)
+            for key in keyed:
+                self._coalesced.pop((topic, key), None)
+        return [target - origins[queue_id] for queue_id, target in targets.items()]
 
-    def redirect(self, caller: Caller, group: str, topic: str, queue_id: int, offset: int) -> int | None:
+    def redirect(
+        self, caller: Caller, group: str, topic: str, queue_id: int, offset: int | None
+    ) -> int | None:
         """Where a seek sends this pull, if one does."""
         return self._seeks.redirect(caller, topic, offset_key(group, queue_id), offset)
 
     def flush(self) -> None:
         self._seeks.flush()
+        expired_at = self._loop.time() - STARTING_S
+        for stale in list(takewhile(lambda key: self.starting[key] < expired_at, self.starting)):
+            self._stop_starting(stale)
         with suppress(Refusal):  # They wait for the next flush.
             state = self._appender.state()
             moved = [
@@ -154,8 +242,8 @@ class Offsets:
         prefix = offset_key(group, "")
         self._coalesced = {key: at for key, at in self._coalesced.items() if not key[1].startswith(prefix)}
 
-    def _store_offsets(self, offsets: list[tuple[str, str, int]]) -> None:
-        self._appender.change([Put(offsets_table(topic), key, at) for topic, key, at in offsets])
+    def _store_offsets(self, offsets: list[tuple[str, str, int]], skips: Sequence[Change] = ()) -> None:
+        self._appender.change([*skips, *(Put(offsets_table(topic), key, at) for topic, key, at in offsets)])
         for topic, key, _ in offsets:
             self._known.note_offset(key.partition("/")[0], topic)
 
@@ -164,23 +252,3 @@ class Offsets:
         if table := state.table(offsets_table(topic)):
             return key in table or len(table) < MAX_OFFSETS_PER_TOPIC
         return len(state.table_names()) < MAX_TABLES
-
-    async def _start_of_new_group(self, request: ReadOffset) -> int:
-        group, topic, queue_id = request.group, request.topic, request.queue_id
-        if request.zero_if_new and await self._is_recent(topic, queue_id):
-            return 0
-        cause = f"the group {quoted(group)} has no offset in queue {queue_id} of {quoted(topic)}"
-        raise NoMatch("no_offset", cause, "Choose where to start")
-
-    async def _is_recent(self, topic: str, queue_id: int) -> bool:
-        first, end = self._reads.bounds(topic, queue_id)
-        if first > 0 or end == 0:
-            return False
-        if self._reads.store.log_end - self._reads.store.log_start < RECENT_LOG_BYTES:
-            return True
-        stored_ms = await self._reads.store_time(topic, queue_id, 0)
-        return stored_ms is not None and self._host.wall_ms() - stored_ms < RECENT_MS
-
-
-def offset_key(group: str, queue_id: int | str) -> str:
-    return f"{group}/{queue_id}"

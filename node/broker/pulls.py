@@ -24,11 +24,13 @@ from kerolox.node.broker.filters import CheckFilter, check_filter, compiled, sif
 from kerolox.node.broker.group_settings import GROUP_SETTINGS, GroupSettings
 from kerolox.node.broker.groups import Groups
 from kerolox.node.broker.known_groups import KnownGroups
+from kerolox.node.broker.light_queues import in_light_queue
 from kerolox.node.broker.offsets import Offsets
 from kerolox.node.broker.reads import LongPolls, Queue, Reads
 from kerolox.node.broker.subscriptions import Subscription
 from kerolox.node.broker.topics import Catalog, no_such_queue, no_such_topic, not_permitted
 from kerolox.protocol.flags import PERM_READ
+from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.limits import TOOLS_GROUP, group_name_fault
 from kerolox.protocol.sql import SQL92, SqlFilter
 from kerolox.replication.ha.master import Master
@@ -160,10 +162,13 @@ class Pulls:
         self._groups.note_pull(call.caller, group, queue, wait_until)
         if moved := self._redirect(pull):
             return moved
+        result = self._serve(pull)
         # During a takeover the topic may be gone in the unconfirmed tail. The next pull commits again.
-        if request.commit is not None and request.commit >= 0 and self._master.writer:
-            self._offsets.note(group, *queue, request.commit)
-        return self._serve(pull)
+        if (request.commit is not None or self._offsets.starting) and (writer := self._master.writer):
+            is_refused = isinstance(result, PullResult) and result.status is PullStatus.OUT_OF_RANGE
+            if not is_refused and request.offset <= writer.next_queue_offset(*queue):
+                self._note_offsets(request, call.caller)
+        return result
 
     def redirect(self, group: str, topic: str, queue_ids: Iterable[int]) -> None:
         """Tell a group's held pulls of a seek."""
@@ -183,6 +188,12 @@ class Pulls:
             self._release(pull)
             prepare_repeat(pull.call, pull.request, pull.wait_until, self._loop.time())
             pull.call.caller.retry(pull.call)
+
+    def _note_offsets(self, request: Pull, caller: Caller) -> None:
+        if self._offsets.starting:
+            self._offsets.note_pull(caller, request.group, request.topic, request.queue_id, request.offset)
+        if request.commit is not None and request.commit >= 0:
+            self._offsets.note(request.group, request.topic, request.queue_id, request.commit)
 
     def _check_queue(self, state: State, name: str, queue_id: int) -> None:
         topic = self._catalog.find(state, name)
@@ -218,9 +229,8 @@ class Pulls:
         return Subscription("*", kind)
 
     def _redirect(self, pull: _Open) -> PullResult | None:
-        target = self._offsets.redirect(
-            pull.call.caller, pull.request.group, *pull.queue, pull.request.offset
-        )
+        offset = None if pull.was_held else pull.request.offset
+        target = self._offsets.redirect(pull.call.caller, pull.request.group, *pull.queue, offset)
         return None if target is None else self._result(pull, PullStatus.MOVED_BY_SEEK, target)
 
     def _serve(self, pull: _Open) -> PullResult | Handled:
@@ -279,7 +289,9 @@ class Pulls:
         self._counters.delivered_messages += pulled.count
         self._counters.delivered_bytes += len(pulled.data)
         self._groups.note_pull(pull.call.caller, pull.request.group, pull.queue, inf)
-        return PullResult(PullStatus.FOUND, pulled.next_offset, first, end, pulled.data)
+        topic = pull.queue[0]
+        records = in_light_queue(pulled.data, topic) if topic.startswith(LIGHT_PREFIX) else pulled.data
+        return PullResult(PullStatus.FOUND, pulled.next_offset, first, end, records)
 
     def _hold(self, pull: _Open) -> PullResult | Handled:
         wait_left_s, caller = pull.wait_until - self._loop.time(), pull.call.caller

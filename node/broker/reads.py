@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
+from kerolox.protocol.record import Record, decode_records
 from kerolox.store import Expired, Pulled, Store
 
 Queue = tuple[str, int]
@@ -39,6 +40,19 @@ class Reads:
             return self.from_memory(*wanted) or await self.store.pull(*wanted)
         except Expired:
             return None
+
+    async def bisect(self, topic: str, queue_id: int, is_late: Callable[[Record], bool]) -> int:
+        """The first offset whose message is late, or the end. It is often at one end, so those come first."""
+        low, high = self.bounds(topic, queue_id)
+        guesses = [low, high - 1]
+        while low < high:
+            middle = guesses.pop() if guesses else (low + high) // 2
+            pulled = await self.read(topic, queue_id, middle, 1, 1, stand_ins=True)
+            if pulled and any(map(is_late, decode_records(pulled.data))):
+                high = middle
+            else:
+                low = middle + 1
+        return low
 
     def holds(self, log_offset: int) -> bool:
         return self.store.log_start <= log_offset < self.store.dispatched

@@ -23,8 +23,10 @@ class Seeks:
         self._told: dict[tuple[str, str], Caller | None] = {}  # None: someone has read the new offset.
         self._obeyed: dict[tuple[str, str], None] = {}  # Until the log says so too.
 
-    def begin(self, topic: str, targets: Mapping[str, int], *, had_members: bool) -> None:
-        changes: list[Change] = []
+    def begin(
+        self, topic: str, targets: Mapping[str, int], skips: list[Change], *, had_members: bool
+    ) -> None:
+        changes = list(skips)
         for key, target in targets.items():
             seek = {"target": target, "had_members": had_members}
             changes += (Put(offsets_table(topic), key, target), Put(seeks_table(topic), key, seek))
@@ -41,15 +43,19 @@ class Seeks:
         if self.pending(topic, key):
             self._told.setdefault((topic, key), None)
 
-    def redirect(self, caller: Caller, topic: str, key: str, offset: int) -> int | None:
-        """Where a pull must go instead. Even one at the target is sent there, to drop what it has fetched."""
+    def redirect(self, caller: Caller, topic: str, key: str, offset: int | None) -> int | None:
+        """Where a pull must go instead. Even one at the target is sent there, to drop what it has fetched.
+
+        One that was held from before the seek has no `offset`, since its client cannot have known.
+        """
         seek = self.pending(topic, key)
         if seek is None:
             return None
         self._appender.state()  # A takeover holds the pull: the tail may have ended or replaced this seek.
         is_informed = (topic, key) in self._told or not seek["had_members"]
         # A client that has been told, and still asks for another offset, keeps its own.
-        if (is_informed and offset == seek["target"]) or self._told.get((topic, key)) is caller:
+        keeps_its_own = offset is not None and self._told.get((topic, key)) is caller
+        if keeps_its_own or (is_informed and offset == seek["target"]):
             self.end(topic, key)
             return None
         self._told[topic, key] = caller

@@ -79,6 +79,10 @@ def offsets_table(topic: str) -> str:
     return f"offsets/{topic}"
 
 
+def offset_key(group: str, queue_id: int | str) -> str:
+    return f"{group}/{queue_id}"
+
+
 def topics_with_offsets(state: State) -> list[str]:
     """Among them are light queues and retry topics, which no table lists."""
     prefix = offsets_table("")
@@ -87,6 +91,10 @@ def topics_with_offsets(state: State) -> list[str]:
 
 def seeks_table(topic: str) -> str:
     return f"seeks/{topic}"
+
+
+def skipped_table(topic: str) -> str:
+    return f"skipped/{topic}"
 
 
 def resent_table(topic: str) -> str:
@@ -185,6 +193,7 @@ class Catalog:
             Put(MARKS, name, list(Mark(deleted=stamp))) if stamp else Delete(MARKS, name),
             Clear(offsets_table(name)),
             Clear(seeks_table(name)),
+            Clear(skipped_table(name)),
             Clear(resent_table(name)),
             DropQueues(name),
             self._next_version(state, name, now_ms),

@@ -66,9 +66,12 @@ class Copies:
         if newest is None:
             return None
         offset = 0 if waiting else self._context.offsets.get(group, newest.topic, newest.queue_id) or 0
+        is_skipped = self._context.offsets.has_skipped(
+            group, newest.topic, newest.queue_id, newest.queue_offset
+        )
         return results.Fate(
             group,
-            "consumed" if offset > newest.queue_offset else "retrying",
+            "retrying" if offset <= newest.queue_offset else "skipped" if is_skipped else "consumed",
             newest.reconsume_times,
             str(newest.id),
             waiting.due_ms if waiting else UNSET,

@@ -10,9 +10,9 @@ from msgspec import UNSET
 from kerolox.node.broker.errors import Conflict, quoted
 from kerolox.node.broker.group_settings import GROUP_SETTINGS
 from kerolox.node.broker.known_groups import GROUPS, takes
-from kerolox.node.broker.offsets import offset_key
 from kerolox.node.broker.pace import Pace
-from kerolox.node.broker.topics import offsets_table, seeks_table
+from kerolox.node.broker.starts import SUBSCRIBED
+from kerolox.node.broker.topics import offset_key, offsets_table, seeks_table, skipped_table
 from kerolox.node.operations import requests, results
 from kerolox.node.operations.context import Context
 from kerolox.node.operations.dead_letters import count_dead_letters
@@ -83,17 +83,17 @@ class GroupOperations:
             cause = f"the members of {quoted(group)} broadcast, so each keeps its offsets itself"
             raise Conflict("group_broadcasts", cause, "Move them on the members' own machines")
         queue_ids = select_queues(topic, context.topic(topic)["readQueueNums"], queue)
-        reader, rows = context.reader(topic, pace), []
+        reader, targets = context.reader(topic, pace), {}
         for queue_id in queue_ids:
-            after = await reader.locate(queue_id, position, requests.LAST)
-            before = context.offsets.get(group, topic, queue_id)
-            rows.append(results.MovedOffset(context.replica_group, queue_id, before, after))
+            targets[queue_id] = await reader.locate(queue_id, position, requests.LAST)
             await pace.step(4)
         context.topic(topic)  # It may have been deleted meanwhile.
+        before = [context.offsets.get(group, topic, queue_id) for queue_id in queue_ids]
+        moves = context.offsets.seek(group, topic, targets, dry_run=dry_run)
         if not dry_run:
-            context.offsets.seek(group, topic, {row.queue: row.after for row in rows})
             context.pulls.redirect(group, topic, queue_ids)
-        return results.MovedOffsets(rows)
+        rows = zip(queue_ids, before, targets.values(), moves, strict=True)
+        return results.MovedOffsets([results.MovedOffset(context.replica_group, *row) for row in rows])
 
     async def delete(self, request: requests.DeleteGroup, pace: Pace) -> results.GroupDeletion:
         context, group = self._context, request.group
@@ -101,7 +101,8 @@ class GroupOperations:
         self._known.require(group)
         changes: list[Change] = [Delete(GROUPS, group), Delete(GROUP_SETTINGS, group)]
         topics = dict.fromkeys([*self._known.topics_with_offsets(group), RETRY_PREFIX + group])
-        for table in (name(topic) for topic in topics for name in (offsets_table, seeks_table)):
+        tables = [name(topic) for topic in topics for name in (offsets_table, seeks_table, skipped_table)]
+        for table in [*tables, SUBSCRIBED]:
             prefix = offset_key(group, "")
             async for keys in pace.slices(list(context.state.table(table))):
                 changes += [Delete(table, key) for key in keys if key.startswith(prefix)]
@@ -126,6 +127,8 @@ class GroupOperations:
                 return []
             if not takes(self._known.require(group), topic, properties):
                 return [results.Fate(group, "filtered_out")]
+            if self._context.offsets.has_skipped(group, topic, queue_id, queue_offset):
+                return [results.Fate(group, "skipped")]
             offset = self._context.offsets.get(group, topic, queue_id) or 0
             return [results.Fate(group, "consumed" if offset > queue_offset else "pending")]
 

@@ -16,9 +16,8 @@ class Backlog(NamedTuple):
 
 def backlog(context: Context, group: str, topic: str, queue_id: int) -> Backlog:
     """Without an offset all is unread. What has expired, or lies ahead of the queue, is not lag."""
-    first, end = context.reads.bounds(topic, queue_id)
-    offset = first if first == end else max(first, context.offsets.get(group, topic, queue_id) or 0)
-    return Backlog(queue_id, offset, max(0, end - offset))
+    offset = context.offsets.position(group, topic, queue_id)
+    return Backlog(queue_id, offset, context.reads.bounds(topic, queue_id)[1] - offset)
 
 
 async def backlogs(context: Context, group: str, topic: str, pace: Pace) -> list[Backlog]:

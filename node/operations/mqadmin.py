@@ -228,10 +228,8 @@ class MqAdmin:
             settings = context.catalog.find(context.state, topic)
             for queue_id in range(settings["readQueueNums"] if settings else 0):
                 queue = MessageQueue(topic, queue_id, context.replica_group)
-                offset, end = (
-                    context.offsets.get(group, topic, queue_id) or 0,
-                    context.reads.bounds(topic, queue_id)[1],
-                )
+                first, end = context.reads.bounds(topic, queue_id)
+                offset = max(first, context.offsets.get(group, topic, queue_id) or 0)
                 rows[queue] = Span(offset, end, await self._stored_ms(queue, offset - 1, pace))
             if len(rows) > MAX_LISTED_QUEUES:
                 cause = f"the group {quoted(group)} reads over {MAX_LISTED_QUEUES:,} queues"

@@ -71,14 +71,6 @@ class TopicReader:
         return await self._first(queue_id, lambda record: record.log_offset >= log_offset)
 
     async def _first(self, queue_id: int, is_late: Callable[[Record], bool]) -> int:
-        """Bisect. The answer is often at one end of the queue, so those are tried first."""
-        low, high = self.bounds(queue_id)
-        guesses = [low, high - 1]
-        while low < high:
-            middle = guesses.pop() if guesses else (low + high) // 2
-            record = await self.one(queue_id, middle)
-            if record and is_late(record):
-                high = middle
-            else:
-                low = middle + 1
-        return low
+        first, end = self.bounds(queue_id)
+        await self.pace.step(STEPS_PER_RECORD * (end - first).bit_length())
+        return await self._reads.bisect(self._topic, queue_id, is_late)

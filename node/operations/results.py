@@ -125,6 +125,11 @@ class MovedOffset(Struct):
     queue: int
     before: int | None
     after: int
+    moved_by: int | None = None  # Messages that it skips, or if negative, reads again.
+
+    def __post_init__(self) -> None:
+        if self.moved_by is None:  # From a master of release 1.
+            self.moved_by = self.after - (self.before or 0)
 
 
 class MovedOffsets(Struct):
@@ -138,7 +143,7 @@ class GroupDeletion(Struct):
 
 class Fate(Struct):
     group: str
-    fate: Literal["consumed", "pending", "filtered_out", "retrying", "dead"]
+    fate: Literal["consumed", "skipped", "pending", "filtered_out", "retrying", "dead"]
     # These are there only if the group has failed at the message.
     failures: int | UnsetType = UNSET
     copy_id: str | UnsetType = UNSET

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field, json
 from kerolox.node.broker.groups import ListMembers, Rebalance
 from kerolox.node.broker.locks import LockQueues, LockRequest, UnlockQueues
 from kerolox.node.broker.offsets import CommitOffset, ReadOffset
+from kerolox.node.broker.starts import AskSubscribed
 from kerolox.node.broker.subscriptions import (
     MAX_CLIENT_ID_LENGTH,
     MAX_PRODUCER_GROUP_LENGTH,
@@ -18,7 +19,17 @@ from kerolox.node.broker.subscriptions import (
 )
 from kerolox.node.broker.topics import MessageQueue
 from kerolox.node.config.rights import WRITER
-from kerolox.node.remoting.codec import Codec, PushCodec, codec, json_answer, ok, ok_json, read_json
+from kerolox.node.remoting.codec import (
+    Codec,
+    LinkCodec,
+    PushCodec,
+    codec,
+    json_answer,
+    ok,
+    ok_json,
+    packed,
+    read_json,
+)
 from kerolox.node.remoting.quirks import WANTS_WHOLE_HEARTBEATS, enum_name, leaves_in_silence
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
@@ -124,12 +135,13 @@ CODECS: dict[int, Codec] = {
         ReadOffset,
         lambda offset, frame: ok(frame, offset=offset),
         group="consumerGroup",
-        zero_if_new="setZeroIfNotFound",
+        or_start="setZeroIfNotFound",
     ),
     RequestCode.UPDATE_CONSUMER_OFFSET: codec(CommitOffset, group="consumerGroup", offset="commitOffset"),
     RequestCode.LOCK_BATCH_MQ: Codec(LockQueues, _lock_reader(LockQueues), _granted),
     RequestCode.UNLOCK_BATCH_MQ: Codec(UnlockQueues, _lock_reader(UnlockQueues)),
 }
+LINK: dict[Any, LinkCodec] = {AskSubscribed: packed(AskSubscribed, int | None)}
 PUSHES: dict[Any, PushCodec] = {
     Rebalance: PushCodec(
         lambda push: Command(RequestCode.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": push.group})

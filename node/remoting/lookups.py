@@ -1,6 +1,7 @@
 """Look-ups on the wire."""
 
 from kerolox.node.broker.lookups import EarliestTime, FindByKey, FindByOffset, OffsetAtTime, QueueBounds
+from kerolox.node.broker.offsets import QueueEnd
 from kerolox.node.config.rights import READER
 from kerolox.node.remoting.codec import Codec, codec, is_true, ok
 from kerolox.protocol.codes import RequestCode
@@ -33,5 +34,5 @@ CODECS: dict[int, Codec] = {
         EarliestTime, lambda time_ms, frame: ok(frame, timestamp=-1 if time_ms is None else time_ms)
     ),
     RequestCode.GET_MIN_OFFSET: codec(QueueBounds, lambda bounds, frame: ok(frame, offset=bounds[0])),
-    RequestCode.GET_MAX_OFFSET: codec(QueueBounds, lambda bounds, frame: ok(frame, offset=bounds[1])),
+    RequestCode.GET_MAX_OFFSET: codec(QueueEnd, lambda end, frame: ok(frame, offset=end)),
 }

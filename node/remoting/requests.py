@@ -26,6 +26,7 @@ PUSHES: dict[type[Push[Any]], PushCodec] = (
     consumers.PUSHES | mqadmin.PUSHES | request_reply.PUSHES | scheduled.PUSHES
 )
 LINK: dict[type[Request[Any]], LinkCodec] = {
+    **consumers.LINK,
     **link.LINK,
     **operations.LINK,
     **request_reply.LINK,

@@ -7,9 +7,8 @@ from typing import Any
 from kerolox.node.broker.errors import Refusal
 from kerolox.node.broker.group_settings import DEFAULTS, GROUP_SETTINGS, checked_settings, settings_of
 from kerolox.node.broker.known_groups import GROUPS, GroupProfile
-from kerolox.node.broker.offsets import offset_key
 from kerolox.node.broker.topic_marks import TOPICS
-from kerolox.node.broker.topics import MAX_QUEUES, Catalog, Topic, offsets_table, plain_topic
+from kerolox.node.broker.topics import MAX_QUEUES, Catalog, Topic, offset_key, offsets_table, plain_topic
 from kerolox.node.transfer.rocketmq_files import CONFIG_FOLDER, ConfigTable, write_config
 from kerolox.protocol.flags import PERM_INHERIT
 from kerolox.protocol.limits import REPLY_SUFFIX, group_name_fault, topic_name_fault

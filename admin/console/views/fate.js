@@ -17,6 +17,7 @@ const FATES = {
         ? messageLink(row.copy_id, row.resent ? "After it was re-sent" : `After ${failures(row)}`)
         : "Its committed offset is past this message",
   ],
+  skipped: ["plain", () => "It started behind this message, or was moved past it"],
   pending: ["warn", () => "It has not committed this message yet"],
   filtered_out: ["plain", () => "Its subscription does not take this message"],
   retrying: [

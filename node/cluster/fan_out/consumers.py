@@ -7,7 +7,7 @@ from kerolox.node.cluster.fan_out.joining import by_name, everywhere, grouped, n
 from kerolox.node.cluster.replica_groups import ReplicaGroups
 from kerolox.node.operations import requests, results
 
-_OPEN_FIRST = ("retrying", "dead", "consumed")
+_OPEN_FIRST = ("retrying", "dead", "skipped", "consumed")
 
 
 async def page(groups: ReplicaGroups, request: requests.ListGroups) -> results.GroupPage:

@@ -120,6 +120,59 @@ async def test_a_broadcasting_group_has_no_lag_warning_or_seek(api, wire, monkey
     assert await api.error("POST", "/v1/groups/g/seek", {"topic": "t", "to": 0}) == (409, "group_broadcasts")
 
 
+async def test_a_seek_and_its_preview_count_from_where_the_group_would_read(api, wire):
+    await api.create(queues=3)
+    for queue in range(3):
+        await api.send("abcde", queue=queue)
+    await join(wire, "m")
+    await wire.commit("t", 1, queue=1)
+    await wire.commit("t", 99, queue=2)
+    for dry_run in ("true", "false"):
+        answer = await api.do("POST", "/v1/groups/g/seek", {"topic": "t", "to": "-1"}, dry_run=dry_run)
+        assert [(row["before"], row["moved_by"]) for row in answer["offsets"]] == [
+            (None, 4),
+            (1, 3),
+            (99, -1),
+        ]
+
+
+async def test_what_a_group_started_behind_or_was_moved_past_is_skipped_and_not_consumed(api, wire):
+    async def seen(group):
+        return "".join([(await fates(api, receipt))[group][0] for receipt in receipts])
+
+    await api.create(queues=1)
+    receipts = await api.send("ab")
+    assert await wire.committed("t", "stock", zero="true") is None
+    await wire.pull("t", 2, group="stock")
+    address = str(api.cluster.config.nodes["a"].client)
+    async with connect(address) as client, client.consumer("t", group="g", start="latest") as consumer:
+        receipts += await api.send("c")
+        await anext(aiter(consumer))
+    await wire.commit("t", 3)
+    receipts += await api.send("def")
+    await wire.commit("t", 4, "stock")
+    assert (await seen("g"), await seen("stock")) == ("sscppp", "ssccpp")
+    await api.seek("5")
+    assert await seen("g") == "sscssp"
+    await api.seek("1")
+    await wire.pull("t", 1)
+    await wire.pull("t", 1)
+    await wire.commit("t", 6)
+    assert await seen("g") == "sccccc"
+
+
+async def test_a_seek_is_not_ended_by_two_held_pulls_of_one_connection(api, wire):
+    await api.create()
+    await api.send("abc")
+    await join(wire, "m")
+    held = [asyncio.create_task(wire.pull("t", 3, wait_ms=15_000)) for _ in range(2)]
+    await eventually(lambda: mastership_of(api).pulls._held_count == 2)
+    await api.seek("1")
+    assert [moved_to(await each) for each in held] == [1, 1]
+    await wire.commit("t", 3)
+    assert await wire.committed("t") == 1
+
+
 async def test_a_seek_wakes_held_pulls_and_ignores_stale_commits_until_it_is_obeyed(api, wire):
     await api.create()
     await api.send("abc")

@@ -102,9 +102,12 @@ async def test_a_malformed_heartbeat_is_refused(wire, body):
     assert (await wire.ask(RequestCode.HEART_BEAT, body)).fields["error"] == "bad_heartbeat"
 
 
-async def test_a_new_group_starts_at_0_only_in_a_queue_that_has_messages(wire):
-    await wire.stored("t")
-    assert [await wire.committed("t", queue=queue, zero="true") for queue in (0, 1)] == [0, None]
+@pytest.mark.parametrize(("offset", "code"), [(1_000_000, 21), (11, 21), (10, 19)])
+async def test_a_refused_pull_commits_nothing(wire, offset, code):
+    await wire.send_batch("t", [(b"x", {})] * 10)
+    await wire.commit("t", 3)
+    assert (await wire.pull("t", offset, sysFlag=1, commitOffset=offset)).code == code
+    assert await wire.committed("t") == (3 if code == 21 else offset)
 
 
 async def test_offsets_that_ride_on_pulls_are_coalesced_into_one_record(lone, wire):

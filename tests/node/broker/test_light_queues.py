@@ -7,7 +7,7 @@ import pytest
 from kerolox.node.broker import light_queues, offsets
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.light_queues import MULTI_DISPATCH, MULTI_OFFSETS, light_offset
-from kerolox.protocol.record import decode_records
+from kerolox.protocol.record import decode_record, decode_records
 from tests.node.in_process import SMALL_STORE, running
 from tests.node.wire import bodies, eventually
 
@@ -29,6 +29,9 @@ async def test_one_stored_message_appears_in_each_light_queue_in_rocketmqs_form(
     assert [(each.body, each.topic, light_offset(each.properties, A)) for each in records] == [
         (b"1", "t", 0), (b"2", "t", 1), (b"3", "u", 2), (b"5", "u", 3),
     ]  # fmt: skip
+    assert [each.queue_offset for each in records] == [0, 1, 2, 3]
+    served = decode_record((await wire.pull(B, 1)).body)  # Its checksum holds.
+    assert (served.body, served.queue_offset) == (b"5", 1)
     assert [records[1].properties[name] for name in (MULTI_DISPATCH, MULTI_OFFSETS)] == [f"{B},{A}", "0,1"]
     assert bodies(await wire.pull(B)) == [b"2", b"5"]
     assert bodies(await wire.pull("t")) == [b"1", b"2", b"6"]

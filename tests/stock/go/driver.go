@@ -26,6 +26,7 @@ type request struct {
 	Broadcast, Ordered, Fails                  bool
 	Trace, Transactional                       bool
 	ByKey                                      bool   `json:"by_key"`
+	FromLast                                   bool   `json:"from_last"`
 	MaxRetries                                 *int32 `json:"max_retries"`
 	RetryLevel                                 int    `json:"retry_level"`
 	TimeoutMs                                  int    `json:"timeout_ms"`
@@ -193,6 +194,9 @@ func consumerOptions(r request) []consumer.Option {
 
 func startPushConsumer(r request) error {
 	options := append(consumerOptions(r), consumer.WithConsumerOrder(r.Ordered))
+	if r.FromLast {
+		options = append(options, consumer.WithConsumeFromWhere(consumer.ConsumeFromLastOffset))
+	}
 	if r.MaxRetries != nil {
 		options = append(options, consumer.WithMaxReconsumeTimes(*r.MaxRetries))
 	}

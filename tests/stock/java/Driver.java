@@ -169,7 +169,8 @@ public final class Driver {
                 request.getString("group"), signer(request), new AllocateMessageQueueAveragely(),
                 request.getBooleanValue("trace"), null);
         consumer.setNamesrvAddr(String.join(";", request.getList("servers", String.class)));
-        consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
+        consumer.setConsumeFromWhere(request.getBooleanValue("from_last")
+                ? ConsumeFromWhere.CONSUME_FROM_LAST_OFFSET : ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         consumer.setMaxReconsumeTimes(request.getIntValue("max_retries", -1));
         if (request.getBooleanValue("broadcast")) {
             Release.broadcast(consumer);

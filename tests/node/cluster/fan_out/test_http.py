@@ -74,7 +74,7 @@ async def test_a_consumer_group_is_one_over_all_replica_groups(two):
     assert await api.seek("latest") == [(None, 2), (None, 0), (None, 1), (1, 2)]
     assert await api.seek("earliest", replica_group=B, queue=1) == [(2, 0)]
     fates = [await api.get(f"/v1/messages/{row['id']}/fate") for row in await api.rows(MESSAGES)]
-    assert [fate["groups"][0]["fate"] == "consumed" for fate in fates] == [True, False, True, False, True]
+    assert [fate["groups"][0]["fate"] == "skipped" for fate in fates] == [True, False, True, False, True]
 
     for client_id in ("one", "other"):
         await leave(wires[0], client_id)

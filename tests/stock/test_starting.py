@@ -1,0 +1,38 @@
+"""Where the unmodified Java and Go clients start. RocketMQ differs, as the compatibility page says."""
+
+import pytest
+
+from benchmarks.broker import create_topic, wait_for
+from tests.stock.drivers import Message, by_body, fresh_name, numbered
+
+pytestmark = pytest.mark.parametrize("servers", ["kerolox"], indirect=True, scope="session")
+
+
+def test_a_group_at_the_last_offset_gets_no_history_and_all_that_follows(servers, connect, driver):
+    topic, group = servers.new_topic(2), servers.new_group()
+    clients = connect(driver, servers.name_servers, topic)
+    producer = clients.producer()
+    producer.send(numbered(6, "history"))
+    consumer = clients.push_consumer(group, from_last=True)
+    sent = producer.send(numbered(6, "at once"))
+    assert consumer.receive_all(sent) == sent
+    wait_for("its start to be kept", lambda: servers.committed(group, topic) >= 6)
+    consumer.close()
+
+    create_topic(servers.master, topic, 4)
+    producer = clients.producer()
+    later = producer.send(numbered(20, "later"))
+    assert {message.queue for message in later} == {0, 1, 2, 3}
+    received = clients.push_consumer(group, from_last=True).receive_all(later)
+    assert [message for message in received if message not in sent] == later
+
+
+def test_a_push_consumer_of_a_light_queue_commits_that_queues_offset(servers, connect, java_clients, java):
+    name, group, producer = f"%LMQ%{fresh_name('inbox')}", servers.new_group(), java_clients.producer()
+    producer.send(numbered(40))
+    sent = producer.send([Message(b"%d" % n, system={"INNER_MULTI_DISPATCH": name}) for n in range(3)])
+    consumer = connect(java, servers.name_servers, name).push_consumer(group)
+    received = consumer.receive_all(sent)
+    assert (received, [message.queue_offset for message in received]) == (by_body(sent), [0, 1, 2])
+    consumer.close()
+    wait_for("its commit", lambda: servers.committed(group, name) == 3)
