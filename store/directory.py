@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 LOG_FOLDER = "commitlog"
 QUEUES_FOLDER = "consumequeue"
 INDEX_FOLDER = "index"
+CHECKSUMS_FOLDER = "checksums"
 DISCARDED_FOLDER = "discarded"
 UNFINISHED_FOLDER = "unfinished"  # Where a store tool builds what it will move up.
 

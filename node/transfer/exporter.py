@@ -29,10 +29,11 @@ from kerolox.protocol.limits import MAX_TOPIC_LENGTH, RETRY_PREFIX
 from kerolox.protocol.record import Record, decode_record
 from kerolox.store import STATE_TOPIC, Chunk, DamagedLog, DropQueues, StoreSettings
 from kerolox.store.components import Progress
-from kerolox.store.directory import INDEX_FOLDER, QUEUES_FOLDER
+from kerolox.store.directory import CHECKSUMS_FOLDER, INDEX_FOLDER, QUEUES_FOLDER
 from kerolox.store.disk import Disk
 from kerolox.store.log.chunks import VOID, heads, is_stand_in
 from kerolox.store.log.parked_records import PARKED_TOPIC, Kind, Message, Parked
+from kerolox.store.log.segments import remove_folder
 from kerolox.store.tools.entries import Entries
 from kerolox.store.tools.folders import building
 from kerolox.store.tools.stopped import Stopped, open_stopped
@@ -122,6 +123,7 @@ class _Exporter:
         pending, bound_for = self._append_pending(dict(old_ends), max(now_ms, self._newest_ms), progress)
         self._save_queues(counters)
         self._index.save(complete=True)
+        remove_folder(Disk(), work / CHECKSUMS_FOLDER)  # RocketMQ has no use for them.
         self._log.sync()
 
         # What RocketMQ once parked in this log has been taken over by an import, and must not fire again.

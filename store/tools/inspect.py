@@ -21,7 +21,7 @@ from kerolox.store.log.chunks import VOID, claimed_size, is_stand_in
 from kerolox.store.log.segments import file_name, numbered_files
 from kerolox.store.tools.stopped import Stopped, peek, read_padded
 from kerolox.store.tools.walk import walk
-from kerolox.store.views.index_file import BLOCK_ENTRIES, HEADER, SLOT_BYTES, file_bytes
+from kerolox.store.views.index_file import BATCH_ENTRIES, HEADER, SLOT_BYTES, file_bytes
 from kerolox.store.views.index_file import ENTRY as INDEX_ENTRY
 from kerolox.store.views.queue_entries import ENTRY
 from kerolox.store.views.queue_files import BLANK_ENTRY
@@ -210,9 +210,9 @@ def _chain_head(store: Stopped, path: Path, wanted: int) -> tuple[int, int]:
     for saved in (store.checkpoint or {}).get("index") or ():
         # After a crash the slots on disk lag behind the entries.
         for first in (
-            range(saved["slots_count"], saved["count"], BLOCK_ENTRIES) if saved["name"] == path.name else ()
+            range(saved["slots_count"], saved["count"], BATCH_ENTRIES) if saved["name"] == path.name else ()
         ):
-            size = min(BLOCK_ENTRIES, saved["count"] - first) * INDEX_ENTRY.size
+            size = min(BATCH_ENTRIES, saved["count"] - first) * INDEX_ENTRY.size
             entries = INDEX_ENTRY.iter_unpack(read_padded(path, file_bytes(slots, first), size))
             sharing = (at for at, entry in enumerate(entries, first) if entry[0] % slots == wanted % slots)
             head = max(head, max(sharing, default=0))

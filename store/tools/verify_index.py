@@ -9,7 +9,7 @@ from kerolox.store.components import Progress
 from kerolox.store.directory import INDEX_FOLDER
 from kerolox.store.log.segments import size_of
 from kerolox.store.tools.stopped import Fault, Stopped, read_padded
-from kerolox.store.views.index_file import BLOCK_ENTRIES, ENTRY, HEADER, SLOT_BYTES, Summary, file_bytes
+from kerolox.store.views.index_file import BATCH_ENTRIES, ENTRY, HEADER, SLOT_BYTES, Summary, file_bytes
 from kerolox.store.views.index_links import count_used, empty_slots, linked
 from kerolox.store.views.scan import KEY
 
@@ -77,7 +77,7 @@ class IndexCheck:
 
     def _pass_over(self, summary: Summary) -> None:
         """Take one step towards the first entry for a record that has neither expired nor been lost."""
-        for _, offset, _, _ in ENTRY.iter_unpack(self._read(summary, self._number, BLOCK_ENTRIES)):
+        for _, offset, _, _ in ENTRY.iter_unpack(self._read(summary, self._number, BATCH_ENTRIES)):
             if offset >= self._from_offset:
                 self._from_offset = 0
                 return
@@ -87,8 +87,8 @@ class IndexCheck:
         """The entries' hashes decide every link and every slot."""
         slots, crc, is_sound = empty_slots(self._slots), 0, True
         for begin, end in ((1, summary.slots_count), (summary.slots_count, summary.count)):
-            for first in range(begin, end, BLOCK_ENTRIES):
-                entries = self._read(summary, first, min(BLOCK_ENTRIES, end - first))
+            for first in range(begin, end, BATCH_ENTRIES):
+                entries = self._read(summary, first, min(BATCH_ENTRIES, end - first))
                 crc = crc32(entries, crc)
                 for at, found, wanted in _differences(entries, linked(entries, slots, first), ENTRY.size):
                     text = f"entry {first + at:,} leads on to {found:,}, not {wanted:,}"

@@ -1,6 +1,5 @@
 """Slowly read the whole store, round and round, so that damage is mended while a replica still has the bytes.
 
-It also finds what no read can: a wrong tag hash or index entry that merely hides a message.
 On the same timer, so that an idle store wakes seldom, it frees what a nearly full disk can spare.
 """
 

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from kerolox.protocol.buffers cimport Bytes
 from kerolox.protocol.record_layout cimport RecordCursor
-from kerolox.store.views.queue_entries cimport EntryCursor, KnownTags
+from kerolox.store.views.queue_entries cimport EntryCursor, hash_tag
 
 cdef bytes _TAGS
 cdef int64_t _STAND_IN, _MIN, _MAX, _MAX_SPAN
@@ -16,8 +16,7 @@ cdef class Gather:
     cdef bytes _topic
     cdef object _tags
     cdef set _hashes
-    cdef KnownTags _known
-    cdef bint _stand_ins
+    cdef bint _stand_ins, _trusts_hashes
     cdef int64_t _queue_id, _max_messages, _max_bytes, _log_start, _log_end, _imported_end, _hash_bits
     cdef readonly int64_t scanned_entries
 

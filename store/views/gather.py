@@ -11,7 +11,7 @@ from kerolox.protocol.properties import TAGS
 from kerolox.protocol.record_layout import MAX_RECORD_BYTES, MIN_RECORD_BYTES, RecordCursor
 from kerolox.store.log.chunks import ROLLED_BACK
 from kerolox.store.log.light_queues import light_places
-from kerolox.store.views.queue_entries import EntryCursor, KnownTags
+from kerolox.store.views.queue_entries import EntryCursor, hash_tag
 
 MIN_SCANNED_ENTRIES = 800  # By a pull with a filter, as in RocketMQ.
 MAX_SCANNED_ENTRIES = 16_384
@@ -26,7 +26,10 @@ _MIN, _MAX, _MAX_SPAN = MIN_RECORD_BYTES, MAX_RECORD_BYTES, MAX_SPAN_BYTES
 
 
 class Gather:
-    """One pull. The log is taken to run from `log_start` to `log_end`."""
+    """One pull. The log is taken to run from `log_start` to `log_end`.
+
+    Unless it trusts the entries' tag hashes, a filter skips nothing without a look at the record.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class Gather:
         max_bytes: int,
         tags: frozenset[str] | None,
         stand_ins: bool,
-        known: KnownTags,
+        trusts_hashes: bool,
         log_start: int,
         log_end: int,
         imported_end: int,
@@ -43,13 +46,13 @@ class Gather:
         self._name, self._queue_id = key
         self._topic = self._name.encode("utf-8")
         self._max_messages, self._max_bytes = min(max(max_messages, 1), MAX_SCANNED_ENTRIES), max_bytes
-        self._tags, self._stand_ins, self._known = tags, stand_ins, known
+        self._tags, self._stand_ins, self._trusts_hashes = tags, stand_ins, trusts_hashes
         self._log_start, self._log_end, self._imported_end = log_start, log_end, imported_end
         self.scanned_entries = max(self._max_messages, 1 if tags is None else MIN_SCANNED_ENTRIES)
         self._hashes: set[int] = set()
         self._hash_bits = 0  # A first look, which spares most entries the set.
         for tag in tags or ():
-            tag_hash = known.hash_of(tag.encode("utf-8", "replace"))
+            tag_hash = hash_tag(tag.encode("utf-8", "replace"))
             self._hashes.add(tag_hash)
             self._hash_bits |= 1 << (tag_hash & 15)
 
@@ -86,7 +89,7 @@ class Gather:
                 if self._tags is not None:
                     record.find_property(_TAGS)
                     tag = record.data.cut(record.value_start, record.value_end)
-                    if self._known.hash_of(tag) != entry.tag_hash:
+                    if hash_tag(tag) != entry.tag_hash:
                         break
                     is_match = is_match and tag.decode("utf-8", "replace") in self._tags
                 if is_match:
@@ -104,7 +107,7 @@ class Gather:
     def _can_skip(self, tag_hash: int) -> bool:
         if self._tags is None or (self._hash_bits >> (tag_hash & 15) & 1 and tag_hash in self._hashes):
             return False
-        return self._known.has(tag_hash)
+        return self._trusts_hashes
 
     def _span_end(self, entry: EntryCursor, number: int, count: int, room_bytes: int, gap_bytes: int) -> int:
         """Where the records end that are likely to be needed, from this entry's on."""

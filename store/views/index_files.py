@@ -15,7 +15,8 @@ from kerolox.store.disk import Disk, is_passing, lacks_descriptors
 from kerolox.store.errors import StoreFailed
 from kerolox.store.log.segments import make_folder, size_of
 from kerolox.store.settings import StoreSettings
-from kerolox.store.views.index_file import IndexFile, Summary, file_bytes
+from kerolox.store.views.checksums import checksums_folder
+from kerolox.store.views.index_file import BlockInDoubt, IndexFile, Summary, file_bytes
 from kerolox.store.views.scan import KEY
 
 MAX_WALKED_ENTRIES = 1024  # By one job, so that a long chain does not hold up the others.
@@ -62,6 +63,10 @@ class IndexFiles:
         for name in disk.list(folder):
             if name.isdigit() and all(name != summary["name"] for summary in saved):
                 disk.remove(folder / name)
+        crc_folder, live = checksums_folder(folder), self._live_paths()
+        for name in disk.list(crc_folder) if disk.exists(crc_folder) else ():
+            if crc_folder / name not in live:
+                disk.remove(crc_folder / name)
 
     def add(self, keys: bytes) -> None:
         """Take a scan's keys."""
@@ -111,14 +116,18 @@ class IndexFiles:
             if too_new or (cursor and summary.name > cursor.name):
                 continue
             number = cursor.number if cursor and summary.name == cursor.name else None
-            for previous, key_hash, offset, time_ms in file.chain(query.key_hash, number):
-                if time_ms + 1000 <= query.begin_ms or offset < query.begin_offset:
-                    return found, None
-                if key_hash == query.key_hash and not query.is_past(time_ms, offset):
-                    found.append(offset)
-                walked += 1
-                if walked == MAX_WALKED_ENTRIES:
-                    return found, Cursor(summary.name, previous)
+            try:
+                for previous, key_hash, offset, time_ms in file.chain(query.key_hash, number):
+                    if time_ms + 1000 <= query.begin_ms or offset < query.begin_offset:
+                        return found, None
+                    if key_hash == query.key_hash and not query.is_past(time_ms, offset):
+                        found.append(offset)
+                    number, walked = previous, walked + 1
+                    if walked == MAX_WALKED_ENTRIES:
+                        return found, Cursor(summary.name, number)
+            except BlockInDoubt:
+                file.settle_doubt()
+                return found, Cursor(summary.name, number)
         return found, None
 
     def begin_offset(self) -> int | None:
@@ -131,16 +140,19 @@ class IndexFiles:
             self._scrub = iter(())
 
     def delete_expired(self) -> None:
-        live = [file.path for file in self._files]
+        live = self._live_paths()
         while self._expired:
-            path = self._expired.pop().path
-            if path not in live and self._disk.exists(path):
-                self._disk.remove(path)
+            for path in self._expired.pop().paths:
+                if path not in live and self._disk.exists(path):
+                    self._disk.remove(path)
 
     def scrub(self) -> None:
-        """Verify one more block, round and round."""
+        """Verify one more batch, round and round."""
         if next(self._scrub, "done") == "done":
             self._scrub = (step for file in list(self._files) for step in file.verify())
+
+    def _live_paths(self) -> set[Path]:
+        return {path for file in self._files for path in file.paths}
 
     def _roll(self, time_ms: int, offset: int) -> None:
         """Files are named after their first record's time, in UTC, and sort in the order of their making."""

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from kerolox.protocol.buffers cimport Builder, Bytes
 
-cdef int64_t _ENTRY_BYTES, _SLOT_MASK, _WORD_MASK
+cdef int64_t _ENTRY_BYTES, _WORD_MASK
 
 
 @cython.final
@@ -16,14 +16,7 @@ cdef class EntryCursor:
     cpdef void move_to(self, int64_t number)
 
 
-@cython.final
-cdef class KnownTags:
-    cdef int64_t _slots[16384]
-
-    cpdef int64_t hash_of(self, bytes tag) except? -1
-    cpdef bint has(self, int64_t tag_hash) except -1
-
-
+cpdef int64_t hash_tag(bytes tag) except? -1
 cpdef void add_entry(Builder output, int64_t log_offset, int64_t size, int64_t tag_hash)
 @cython.locals(value=int64_t, all_bits=int, unit=cython.uchar, wide=bytes, at=Py_ssize_t)
 cpdef int64_t extend_hash(int64_t start, bytes text) except -1

@@ -1,21 +1,17 @@
 """A queue entry, and the hash that it keeps of a tag. Compiled. No I/O.
 
-An entry is a record's log offset (8), its size (4) and the hash of its tag (8). It has no checksum,
-so whoever follows one checks it against the record.
+An entry is a record's log offset (8), its size (4) and the hash of its tag (8). Whoever follows one
+checks it against the record.
 """
 
 from struct import Struct
-from typing import Any
-
-import cython
 
 from kerolox.protocol.buffers import Builder, Bytes
 
 ENTRY = Struct(">qiq")  # For code that looks at a few.
-KNOWN_TAG_SLOTS = 16_384
 
 # The .pxd makes these C values.
-_ENTRY_BYTES, _SLOT_MASK, _WORD_MASK = ENTRY.size, KNOWN_TAG_SLOTS - 1, 0xFFFFFFFF
+_ENTRY_BYTES, _WORD_MASK = ENTRY.size, 0xFFFFFFFF
 
 
 class EntryCursor:
@@ -32,27 +28,9 @@ class EntryCursor:
         self.tag_hash = self._data.read_int(at + 12, 8)
 
 
-class KnownTags:
-    """Hashes that real tags have had. Any other in an entry may be damage, so a filter must not skip by it.
-
-    A hash takes the place of another in its slot, which only costs the other's reader a look at a record.
-    """
-
-    _slots: Any
-
-    def __init__(self) -> None:
-        if not cython.compiled:
-            self._slots = [0] * KNOWN_TAG_SLOTS
-        self._slots[0] = 1  # A slot is empty while it holds a hash that belongs elsewhere.
-
-    def hash_of(self, tag: bytes) -> int:
-        """No tag hashes to 0."""
-        tag_hash = as_signed(extend_hash(0, tag))
-        self._slots[tag_hash & _SLOT_MASK] = tag_hash
-        return tag_hash
-
-    def has(self, tag_hash: int) -> bool:
-        return bool(self._slots[tag_hash & _SLOT_MASK] == tag_hash)
+def hash_tag(tag: bytes) -> int:
+    """No tag hashes to 0."""
+    return as_signed(extend_hash(0, tag))
 
 
 def add_entry(output: Builder, log_offset: int, size: int, tag_hash: int) -> None:

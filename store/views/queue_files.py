@@ -1,6 +1,7 @@
 """The ConsumeQueue files. A method blocks unless it says so, and keeps nothing open.
 
-Entries carry no checksum. Whoever reads one checks it against the record that it names.
+Whoever follows an entry checks it against its record. A filter passes over entries without following them,
+so it takes them only from blocks that match their CRC. The caller keeps that of the open last block.
 """
 
 from bisect import bisect_left
@@ -8,20 +9,28 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import lru_cache
 from hashlib import sha256
+from math import gcd
 from pathlib import Path
 from typing import NamedTuple
 
 from kerolox.protocol.limits import topic_name_fault
 from kerolox.store.disk import Disk
 from kerolox.store.log.segments import Segments, file_name, numbered_files, read_or_nothing, size_of
+from kerolox.store.views.checksums import (
+    BLOCK_BYTES,
+    CRC_BYTES,
+    block_crcs,
+    checksums_folder,
+    decode_crcs,
+    write_crcs,
+)
 from kerolox.store.views.gather import Gather
-from kerolox.store.views.queue_entries import ENTRY, KnownTags, encode_entry
+from kerolox.store.views.queue_entries import ENTRY, encode_entry
 from kerolox.store.views.scan import QueueKey
 
 BLANK_ENTRY = encode_entry(0, 0x7FFFFFFF, 0)  # Stands before the first entry of a queue that starts late.
 
-MAX_CACHED_PATHS = 8192
-_NO_TAGS = KnownTags()
+MAX_CACHED_PATHS = 16_384
 
 
 class Run(NamedTuple):
@@ -41,7 +50,9 @@ class QueueFiles:
     def __init__(self, disk: Disk, folder: Path, file_entries: int) -> None:
         self._disk = disk
         self.folder = folder
+        self.crc_folder = checksums_folder(folder)
         self.file_entries = file_entries
+        self.block_entries = gcd(file_entries, BLOCK_BYTES // ENTRY.size)  # No block lies in two files.
         self._file_bytes = file_entries * ENTRY.size
 
     def is_empty(self) -> bool:
@@ -51,11 +62,39 @@ class QueueFiles:
         """As `read`, but only as far as the entries are in memory. So it does not block."""
         position = first * ENTRY.size % self._file_bytes
         size = min(count * ENTRY.size, self._file_bytes - position)
-        try:
-            with closing(self._disk.open(self.path_of(key, first))) as file:
-                return bytes(file.map(position, size).resident(0, size))
-        except OSError:  # A reader thread will meet it too, and report it.
-            return b""
+        return _read_resident(self._disk, self.path_of(key, first), position, size)
+
+    def read_checked(
+        self, key: QueueKey, first: int, count: int, saved: int, open_crc: int, *, cached: bool
+    ) -> bytes:
+        """As `read` or `read_cached`, up to the first block in doubt. The queue's files end at `saved`."""
+        block, read = self.block_entries, _read_resident if cached else read_or_nothing
+        start = first - first % block
+        end = min(first + count + -(first + count) % block, saved)
+        entries = (self.read_cached if cached else self.read)(key, start, end - start)
+        crcs, last_crc = block_crcs(entries, 0, 0, block * ENTRY.size, chained=False)
+        path, number = self._place_of_crc(key, start)
+        stored = read(self._disk, path, number * CRC_BYTES, len(crcs) * CRC_BYTES) if crcs else b""
+        size = len(entries) if (start + len(entries) // ENTRY.size, last_crc) == (saved, open_crc) else 0
+        size = max(size, len(crcs) * block * ENTRY.size)
+        for at, (found, expected) in enumerate(zip(crcs, decode_crcs(stored, len(crcs)), strict=True)):
+            if found != expected:
+                size = at * block * ENTRY.size
+                break
+        return entries[(first - start) * ENTRY.size : size]
+
+    def add_crcs(self, run: Run, open_crc: int) -> int:
+        """Write those of the blocks that the run completes. Return that of the block that it leaves open."""
+        block, first = self.block_entries, run.first
+        crcs, open_crc = block_crcs(
+            run.entries, first * ENTRY.size, open_crc, block * ENTRY.size, chained=False
+        )
+        while crcs:
+            path, number = self._place_of_crc(run.key, first)
+            room = self.file_entries // block - number
+            write_crcs(self._disk, path, number, crcs[:room])
+            first, crcs = first + room * block, crcs[room:]
+        return open_crc
 
     def read(self, key: QueueKey, first: int, count: int) -> bytes:
         """Stops at the file's end. What a missing or short file lacks reads as zeros."""
@@ -77,7 +116,7 @@ class QueueFiles:
     def verified_offset(self, segments: Segments, key: QueueKey, queue_offset: int) -> int | None:
         """An entry's log offset, if it leads to its record."""
         entry = self.read(key, queue_offset, 1)
-        gather = Gather(key, 1, 0, None, True, _NO_TAGS, 0, 2**62, segments.imported_end)
+        gather = Gather(key, 1, 0, None, True, False, 0, 2**62, segments.imported_end)
         return ENTRY.unpack(entry)[0] if gather.run(queue_offset, entry, segments.read, 0)[1] else None
 
     def first_kept(self, segments: Segments, log_start: int, key: QueueKey, first: int, end: int) -> int:
@@ -95,8 +134,9 @@ class QueueFiles:
     def save(self, dropped_topics: Iterable[str], runs: Iterable[Run]) -> None:
         """Durably delete the topics' files, and then write the runs."""
         for topic in dropped_topics:
-            if self._disk.exists(folder := self.folder / _folder_name(topic)):
-                self._disk.remove_tree(folder)
+            for root in (self.crc_folder, self.folder):
+                if self._disk.exists(folder := root / _folder_name(topic)):
+                    self._disk.remove_tree(folder)
             self._disk.sync_directory(self.folder)
         files: dict[Path, None] = {}
         folders: dict[Path, None] = {}
@@ -110,10 +150,10 @@ class QueueFiles:
     def remove_below(self, limits: Sequence[tuple[QueueKey, int]]) -> None:
         """Delete each queue's files that lie wholly below a queue offset."""
         for key, queue_offset in limits:
-            folder = self.path_of(key, 0).parent
-            for start in numbered_files(self._disk, folder):
-                if start + self._file_bytes <= queue_offset * ENTRY.size:
-                    self._disk.remove(folder / file_name(start))
+            for folder in (_file_path(root, key, 0).parent for root in (self.crc_folder, self.folder)):
+                for start in numbered_files(self._disk, folder):
+                    if start + self._file_bytes <= queue_offset * ENTRY.size:
+                        self._disk.remove(folder / file_name(start))
 
     def deallocate_below(self, limits: Sequence[tuple[QueueKey, int]]) -> None:
         """Free the blocks of a first file's expired entries. The last stays, or blanks would refill them."""
@@ -126,6 +166,10 @@ class QueueFiles:
     def path_of(self, key: QueueKey, queue_offset: int) -> Path:
         start = queue_offset // self.file_entries * self._file_bytes
         return _file_path(self.folder, key, start)
+
+    def _place_of_crc(self, key: QueueKey, queue_offset: int) -> tuple[Path, int]:
+        file, within = divmod(queue_offset, self.file_entries)
+        return _file_path(self.crc_folder, key, file * self._file_bytes), within // self.block_entries
 
     def _write(self, run: Run) -> Iterable[tuple[Path, bool]]:
         """Yield each file written, and whether its name may not be durable yet."""
@@ -146,6 +190,14 @@ class QueueFiles:
             # A killed process may have made the file, and not synced its name.
             yield path, missing or opens_queue or position == 0
             first += len(piece) // ENTRY.size
+
+
+def _read_resident(disk: Disk, path: Path, position: int, size: int) -> bytes:
+    try:
+        with closing(disk.open(path)) as file:
+            return bytes(file.map(position, size).resident(0, size))
+    except OSError:  # A reader thread will meet it too, and report it.
+        return b""
 
 
 @lru_cache(MAX_CACHED_PATHS)

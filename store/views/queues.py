@@ -6,8 +6,11 @@ A dropped topic's files are deleted before any entry of its next life is written
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
+
+from zlib_ng.zlib_ng import crc32
 
 from kerolox.store.errors import StoreError
 from kerolox.store.host import Worker
@@ -25,12 +28,13 @@ READ_AHEAD_OVERHEAD_BYTES = 256  # For each of them.
 
 
 class Queue:
-    __slots__ = ("dropped", "key", "max", "min", "saved", "tail")
+    __slots__ = ("dropped", "key", "max", "min", "open_crc", "saved", "tail")
 
     def __init__(self, key: QueueKey, min_offset: int, max_offset: int) -> None:
         self.key = key
         self.min = min_offset
         self.saved = self.max = max_offset
+        self.open_crc = 0  # Of the saved entries behind the last whole block.
         self.tail = bytearray()
         self.dropped = False
 
@@ -59,7 +63,7 @@ class Queues(View):
         self._changed: dict[QueueKey, None] = {}
         self._undeleted_topics: list[str] = []
         self._expired: dict[Queue, int] = {}  # Those with files to delete, and their minimum at the trim.
-        self._read_ahead: dict[Queue, tuple[int, bytes]] = {}  # The oldest comes first.
+        self._read_ahead: dict[Queue, tuple[int, bytes, bool]] = {}  # The oldest comes first.
         self._read_ahead_bytes = 0
 
     def __iter__(self) -> Iterator[Queue]:
@@ -79,8 +83,11 @@ class Queues(View):
         self.dropped_at = dict(saved["dropped_at"])
         for topic, queue_id, min_offset, max_offset in saved["ranges"]:
             self._add((topic, queue_id), min_offset, max_offset)
+        for queue, crc in zip(self, saved.get("open_crcs", ()), strict=False):  # Release 1 has none.
+            queue.open_crc = crc
 
     def reset(self) -> None:
+        remove_folder(self._segments.disk, self.files.crc_folder)
         remove_folder(self._segments.disk, self.files.folder)
         make_folder(self._segments.disk, self.files.folder)
 
@@ -110,7 +117,7 @@ class Queues(View):
             if queue.tail
         }
         content = {"ranges": ranges, "dropped_at": dict(self.dropped_at)}
-        return partial(self._save, list(self._undeleted_topics), runs, content)
+        return partial(self._save, list(self._undeleted_topics), list(self), runs, content)
 
     def restate(self, writer: Writer) -> Iterator[NextOffset]:
         """A queue that is newer than these has all its records behind any trim."""
@@ -149,25 +156,39 @@ class Queues(View):
         changed, self._changed = self._changed, {}
         return changed
 
-    def cached_entries(self, queue: Queue, first: int, count: int) -> bytes:
+    def cached_entries(self, queue: Queue, first: int, count: int, checked: bool) -> bytes:
         """As many as can be had without waiting for the disk. Opening a file is dear, so read ahead."""
         if first >= queue.saved:
             return queue.tail_entries(first, count)
         count = min(count, queue.saved - first, self.files.file_entries - first % self.files.file_entries)
-        start, entries = self._read_ahead.get(queue) or (0, b"")
-        if not start <= first <= start + len(entries) // ENTRY.size - count:
+        start, entries, was_checked = self._read_ahead.get(queue) or (0, b"", False)
+        if checked > was_checked or not start <= first <= start + len(entries) // ENTRY.size - count:
             self._forget_read_ahead(queue)
             # The more queues are read, the less each gets, so that they do not push each other out.
             share = MAX_READ_AHEAD_BYTES // ENTRY.size // (4 * len(self._read_ahead) + 1)
             ahead = min(count + min(READ_AHEAD_ENTRIES, share), queue.saved - first)
-            start, entries = self._read_ahead[queue] = first, self.files.read_cached(queue.key, first, ahead)
+            if checked:
+                entries = self.files.read_checked(
+                    queue.key, first, ahead, queue.saved, queue.open_crc, cached=True
+                )
+            else:
+                entries = self.files.read_cached(queue.key, first, ahead)
+            start, self._read_ahead[queue] = first, (first, entries, checked)
             self._read_ahead_bytes += len(entries) + READ_AHEAD_OVERHEAD_BYTES
             while self._read_ahead_bytes > MAX_READ_AHEAD_BYTES:
                 self._forget_read_ahead(next(iter(self._read_ahead)))
         return entries[(first - start) * ENTRY.size : (first - start + count) * ENTRY.size]
 
+    async def vouch_for(self, queue: Queue, block: Run) -> None:
+        """Keep the CRC of a block whose live entries agree with their records."""
+        if block.end % self.files.block_entries == 0:
+            with suppress(OSError):  # The read needs no CRC any more.
+                await self._worker.run(lambda: self.files.add_crcs(block, 0))
+        elif block.end == queue.saved:
+            queue.open_crc = crc32(block.entries)
+
     async def mend(self, queue: Queue, run: Run) -> None:
-        """Write entries again. A copy that was read ahead would go on hiding a message from a filter."""
+        """Write entries again, and forget any damaged copy that was read ahead."""
         try:
             await self._worker.run(lambda: self.files.save((), [run]))
         finally:
@@ -211,15 +232,22 @@ class Queues(View):
         self.dropped_at[topic] = log_offset
         self._undeleted_topics.append(topic)
 
-    async def _save(self, dropped_topics: list[str], runs: dict[Queue, Run], content: Any) -> Any:
-        await self._worker.run(lambda: self.files.save(dropped_topics, runs.values()))
+    async def _save(
+        self, dropped_topics: list[str], queues: list[Queue], runs: dict[Queue, Run], content: dict[str, Any]
+    ) -> Any:
+        def save() -> list[int]:
+            self.files.save(dropped_topics, runs.values())
+            return [self.files.add_crcs(run, queue.open_crc) for queue, run in runs.items()]
+
+        open_crcs = await self._worker.run(save)
         del self._undeleted_topics[: len(dropped_topics)]
-        for queue, run in runs.items():
+        for (queue, run), open_crc in zip(runs.items(), open_crcs, strict=True):
+            queue.open_crc = open_crc
             if not queue.dropped:
                 del queue.tail[: len(run.entries)]
                 queue.saved = run.end
                 self.unsaved_entries -= run.end - run.first
-        return content
+        return content | {"open_crcs": [queue.open_crc for queue in queues]}
 
     def _forget_read_ahead(self, queue: Queue) -> None:
         if kept := self._read_ahead.pop(queue, None):

@@ -1,6 +1,7 @@
 """Read a queue: on the event loop while its bytes are in memory, and through a reader thread otherwise.
 
 Invariant: an entry that does not lead to its intact record is damage, which is mended and never passed.
+A filter passes over an entry only if its block matches its CRC, or after a look at its record.
 """
 
 from functools import partial
@@ -12,8 +13,9 @@ from kerolox.store.log.commit_log import Log
 from kerolox.store.log.repair import LogRepair
 from kerolox.store.log.segments import MAX_GAP_BYTES
 from kerolox.store.views.dispatch import Dispatcher
-from kerolox.store.views.gather import Gather
+from kerolox.store.views.gather import MAX_SPAN_BYTES, Gather
 from kerolox.store.views.queue_entries import ENTRY
+from kerolox.store.views.queue_files import Run
 from kerolox.store.views.queues import Queue
 from kerolox.store.views.rebuild import Rebuilder
 
@@ -42,7 +44,7 @@ class Reader:
         if queue is None or not queue.min <= first < queue.max or self._log.closed:
             return None
         gather = self._gather(queue, wanted)
-        entries = self._queues.cached_entries(queue, first, gather.scanned_entries)
+        entries = self._queues.cached_entries(queue, first, gather.scanned_entries, wanted[2] is not None)
         pulled = Pulled(*gather.run(first, entries, self._log.maps.read, MAX_MAPPED_GAP_BYTES))
         return pulled if pulled.next_offset > first else None
 
@@ -53,9 +55,12 @@ class Reader:
         for _ in range(MAX_REPAIR_ATTEMPTS):
             _check_holds(queue, first)
             gather = self._gather(queue, wanted)
-            tail = queue.tail_entries(first, gather.scanned_entries) if first >= queue.saved else b""
+            entries = queue.tail_entries(first, gather.scanned_entries) if first >= queue.saved else b""
             count = min(gather.scanned_entries, queue.saved - first)
-            entries, pulled = await self._log.read(partial(self._read, gather, queue, first, count, tail))
+            if not entries and wanted[2] is not None:
+                entries, is_sound = await self._entries_for_filter(queue, first, count)
+                gather = self._gather(queue, wanted, is_sound)
+            entries, pulled = await self._log.read(partial(self._read, gather, queue, first, count, entries))
             _check_holds(queue, first)
             if pulled.next_offset > first:
                 return pulled
@@ -65,16 +70,33 @@ class Reader:
         path = self._queues.files.path_of(queue.key, first)
         raise StoreError(f"entry {first:,} of {path} stays damaged though it was rebuilt. Check the disk.")
 
-    def _gather(self, queue: Queue, wanted: Wanted) -> Gather:
-        log, dispatcher = self._log, self._dispatcher
-        known = dispatcher.scanner.tags
-        return Gather(queue.key, *wanted, known, log.start, dispatcher.offset, log.segments.imported_end)
+    def _gather(self, queue: Queue, wanted: Wanted, trusts_hashes: bool = True) -> Gather:
+        log, end = self._log, self._dispatcher.offset
+        return Gather(queue.key, *wanted, trusts_hashes, log.start, end, log.segments.imported_end)
+
+    async def _entries_for_filter(self, queue: Queue, first: int, count: int) -> tuple[bytes, bool]:
+        """Saved entries, and whether they are sound. A block in doubt is compared with its records."""
+        log, files = self._log, self._queues.files
+        read = partial(files.read_checked, queue.key, first, count, queue.saved, queue.open_crc, cached=False)
+        if entries := await log.read(read):
+            return entries, True
+        _check_holds(queue, first)
+        start = first - first % files.block_entries
+        live, size = max(start, queue.min), min(files.block_entries, queue.saved - start)
+        block = Run(queue.key, start, await log.read(partial(files.read, queue.key, start, size)), False)
+        audit = self._gather(queue, (size, MAX_SPAN_BYTES, frozenset(), True), trusts_hashes=False)
+        entries = block.entries[(live - start) * ENTRY.size :]
+        _, _, sound_end = await log.read(partial(audit.run, live, entries, log.segments.read, MAX_GAP_BYTES))
+        _check_holds(queue, first)
+        if sound_end == block.end:
+            await self._queues.vouch_for(queue, block)
+        return block.entries[(first - start) * ENTRY.size :], sound_end == block.end
 
     def _read(
-        self, gather: Gather, queue: Queue, first: int, count: int, tail: bytes
+        self, gather: Gather, queue: Queue, first: int, count: int, at_hand: bytes
     ) -> tuple[bytes, Pulled]:
         """It blocks."""
-        entries = tail or self._queues.files.read(queue.key, first, count)
+        entries = at_hand or self._queues.files.read(queue.key, first, count)
         return entries, Pulled(*gather.run(first, entries, self._log.segments.read, MAX_GAP_BYTES))
 
     async def _mend(self, gather: Gather, queue: Queue, first: int, entries: bytes) -> Pulled | None:

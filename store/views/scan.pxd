@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from kerolox.protocol.buffers cimport Builder, Bytes
 from kerolox.protocol.record_layout cimport RecordCursor
-from kerolox.store.views.queue_entries cimport KnownTags, add_entry, as_signed, extend_hash
+from kerolox.store.views.queue_entries cimport add_entry, as_signed, extend_hash, hash_tag
 
 cdef bytes _TAGS, _KEYS, _UNIQUE_KEY, _STATE_TOPIC, _LIGHT_MARK, _MARK_PREFIX
 cdef int64_t _VOID
@@ -27,7 +27,6 @@ cdef class Scan:
 
 @cython.final
 cdef class Scanner:
-    cdef readonly KnownTags tags
     cdef int64_t _segment_size_bytes, _topic_hash
     cdef bint _with_keys, _is_state
     cdef RecordCursor _record

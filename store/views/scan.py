@@ -14,7 +14,7 @@ from kerolox.store.log.light_queues import LIGHT_MARK, light_places
 from kerolox.store.log.parked_records import MARK_PREFIX
 from kerolox.store.log.tables import STATE_TOPIC, Operation, decode_operations
 from kerolox.store.views.parked_rows import row_of
-from kerolox.store.views.queue_entries import KnownTags, add_entry, as_signed, extend_hash
+from kerolox.store.views.queue_entries import add_entry, as_signed, extend_hash, hash_tag
 
 KEY = Struct(">Iqq")  # The hash of `topic#key`, and its record's log offset and store time.
 
@@ -51,7 +51,6 @@ class Scan:
 
 class Scanner:
     def __init__(self, segment_size_bytes: int, with_keys: bool) -> None:
-        self.tags = KnownTags()
         self._segment_size_bytes = segment_size_bytes
         self._with_keys = with_keys
         self._record = RecordCursor()
@@ -104,7 +103,7 @@ class Scanner:
     def _note_entries(self, found: Scan, newest: dict[QueueKey, NewEntries], log_offset: int) -> None:
         record = self._record
         record.find_property(_TAGS)
-        tag_hash = self.tags.hash_of(record.data.cut(record.value_start, record.value_end))
+        tag_hash = hash_tag(record.data.cut(record.value_start, record.value_end))
         add_entry(self._entry, log_offset, record.size, tag_hash)
         entry = self._entry.take()
         _append(found, newest, (self._name, record.queue_id()), record.queue_offset(), log_offset, entry)

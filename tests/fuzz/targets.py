@@ -35,7 +35,7 @@ from kerolox.store.log.writer import Writer
 from kerolox.store.views.gather import Gather
 from kerolox.store.views.index_links import count_used, empty_slots, fill_entries, linked, words_of
 from kerolox.store.views.parked_rows import NEVER, ROW_BYTES, ParkedTable
-from kerolox.store.views.queue_entries import ENTRY, KnownTags, encode_entry
+from kerolox.store.views.queue_entries import ENTRY, encode_entry
 from kerolox.store.views.scan import KEY, Scanner
 
 SEGMENT_BYTES = 4096
@@ -84,7 +84,7 @@ def check_gather(data):
     entries, log = data[: 2 * ENTRY.size], data[2 * ENTRY.size :]
     sealed = log[:-CHECKSUM_BYTES] + checksum_pair(crc32(log[:-CHECKSUM_BYTES]))
     for source, tags, imported_end in ((log, None, 2**62), (sealed, frozenset("a"), 0)):
-        gather = Gather(("t", 1), 32, 1000, tags, False, KnownTags(), 0, 2**40, imported_end)
+        gather = Gather(("t", 1), 32, 1000, tags, False, True, 0, 2**40, imported_end)
         found, count, end = gather.run(2, entries, lambda at, size, log=source: log[at : at + size], 100)
         assert count == len(decode_records(found)) <= end - 2 <= 2
 

@@ -5,7 +5,7 @@ Doing both could take the two copies that the guarantee rests on.
 """
 
 from kerolox.protocol.record_layout import BLANK_BYTES, MAGIC_BLANK
-from kerolox.store.directory import INDEX_FOLDER, LOG_FOLDER, QUEUES_FOLDER
+from kerolox.store.directory import CHECKSUMS_FOLDER, INDEX_FOLDER, LOG_FOLDER, QUEUES_FOLDER
 from kerolox.store.log.segments import file_name
 from kerolox.store.views.parked import PARKED_FOLDER
 from tests.simulation.plan import DATA
@@ -57,7 +57,7 @@ class Damage:
         return str(path)
 
     def lose_derived(self, machine):
-        name = self._random.choice([QUEUES_FOLDER, INDEX_FOLDER, PARKED_FOLDER])
+        name = self._random.choice([QUEUES_FOLDER, INDEX_FOLDER, PARKED_FOLDER, CHECKSUMS_FOLDER])
         if not machine.disk.has(DATA / name):
             return None
         machine.end_process()

@@ -355,7 +355,7 @@ async def test_after_any_flipped_bytes_no_read_is_wrong_and_the_scrub_makes_ever
         disk.flip(path, random.randrange(len(disk.contents(path))))
     if seed % 2:
         assert await read_queue(pair.store) == pair.records
-        assert all(record in pair.records for record in await find(pair.store, "all"))
+        assert await find(pair.store, "all") == pair.records[::-1]
     await asyncio.sleep(40)
     pair.machine.fetch = None
     assert await read_queue(pair.store) == pair.records

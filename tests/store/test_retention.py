@@ -59,6 +59,11 @@ async def test_retention_by_age_deletes_all_three_kinds_of_file():
     assert machine.disk.files(DATA / "commitlog")[0] == machine.segment(12288)
     assert int(machine.disk.files(DATA / "consumequeue" / "T")[0].name) == low // 8 * 160 > 0
     assert len(machine.disk.files(DATA / "index")) <= 2 * len(records) // 15 + 2
+    kept = {path.name for folder in ("consumequeue/T", "index") for path in machine.disk.files(DATA / folder)}
+    folders = [DATA / "checksums" / folder for folder in ("consumequeue/T", "index")]
+    assert {
+        path.stem for folder in folders if machine.disk.has(folder) for path in machine.disk.files(folder)
+    } <= kept
     assert (await store.find_by_offset(0), await store.offset_at_time("T", 0, 0)) == (None, low)
     for read in (store.pull("T", 0, low - 1, 1, 1, None), store.read_chunk(0, 100)):
         with pytest.raises(Expired):

@@ -3,7 +3,7 @@ import pytest
 from kerolox.protocol.record import decode_records
 from kerolox.store.log.chunks import ROLLED_BACK
 from kerolox.store.views.gather import Gather
-from kerolox.store.views.queue_entries import ENTRY, KnownTags, encode_entry
+from kerolox.store.views.queue_entries import ENTRY, encode_entry
 from tests.store.views.records import log_of, scan_of
 
 
@@ -14,7 +14,7 @@ class Log:
         own = [{"place": place, "properties": {"TAGS": tag}, **fields} for place, tag in enumerate(tags)]
         self.data, _ = log_of(*[each for message in own for each in (message, {"queue": 1})])
         self.entries, self.end = bytes(scan_of(self.data).queues[0].entries), len(self.data)
-        self.known, self.reads = KnownTags(), []
+        self.trusts_hashes, self.reads = False, []
 
     def read(self, offset, size):
         self.reads.append((offset, size))
@@ -22,7 +22,7 @@ class Log:
 
     def pull(self, tags=None, max_messages=32, gap_bytes=1000, stand_ins=False, key=("T", 0), first=0):
         tags = tags and frozenset(tags)
-        gather = Gather(key, max_messages, 2**20, tags, stand_ins, self.known, 0, self.end, 0)
+        gather = Gather(key, max_messages, 2**20, tags, stand_ins, self.trusts_hashes, 0, self.end, 0)
         data, count, next_offset = gather.run(first, self.entries, self.read, gap_bytes)
         records = decode_records(data)
         assert count == len(records)
@@ -36,10 +36,12 @@ def test_neighbours_are_read_together_and_no_further_than_the_limit(gap_bytes, r
     assert (len(log.reads), sum(log.reads[-1])) == (reads, sum(ENTRY.unpack_from(log.entries, 40)[:2]))
 
 
-def test_a_filter_skips_by_a_hash_only_once_a_record_has_borne_it_out():
+@pytest.mark.parametrize(("trusts_hashes", "reads"), [(True, 3), (False, 6)])
+def test_a_filter_skips_by_a_hash_only_if_it_trusts_them(trusts_hashes, reads):
     log = Log("b", "a", "b", "BB", "b", "Aa")  # Aa and BB have one hash.
+    log.trusts_hashes = trusts_hashes
     assert log.pull(["a", "Aa"], gap_bytes=0) == ([1, 5], 6)
-    assert len(log.reads) == 4
+    assert len(log.reads) == reads
 
 
 def test_a_wrong_tag_hash_stops_a_filter():

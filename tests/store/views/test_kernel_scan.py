@@ -8,7 +8,7 @@ from kerolox.protocol.hashing import java_hash, key_hash
 from kerolox.protocol.properties import decode_properties
 from kerolox.store import Chunk, DropQueues
 from kerolox.store.log.chunks import TAGS_MARKER, VOID, property_value
-from kerolox.store.views.queue_entries import ENTRY, KNOWN_TAG_SLOTS, EntryCursor, KnownTags, encode_entry
+from kerolox.store.views.queue_entries import ENTRY, EntryCursor, encode_entry
 from kerolox.store.views.scan import KEY, Scanner
 from tests.store.views.records import log_of, record, scan_of
 
@@ -91,18 +91,6 @@ def test_cut_or_damaged_bytes_give_an_error_and_leave_nothing_behind():
         with suppress(ValueError):
             scanner.scan(data[:at] + bytes([data[at] ^ 0xFF]) + data[at + 1 :], 0, 0, len(data))
     assert scanner.scan(sound, 0, 0, len(sound)).keys == scan_of(sound).keys
-
-
-def test_only_the_hash_of_a_tag_that_was_seen_is_known():
-    tags = KnownTags()
-    assert not any(map(tags.has, (0, 1, -1, 97)))
-    assert (tags.hash_of(b"a"), tags.hash_of(b"")) == (97, 0)
-    assert [tags.has(each) for each in (0, 97, 97 + KNOWN_TAG_SLOTS, 97 + 2**40)] == [
-        True,
-        True,
-        False,
-        False,
-    ]
 
 
 def test_an_entry_is_read_back_and_half_of_one_is_none():
