@@ -6,6 +6,7 @@ Invariant: HTTP listens first and closes last, so /healthz answers throughout a 
 import asyncio
 import gc
 import logging
+import os
 import sys
 import time
 from contextlib import suppress
@@ -55,6 +56,8 @@ async def run_node(
         loop.remove_reader(sys.stdin.fileno())
         node.stop()
 
+    if supervised:  # The wait for a host name may be endless, and nothing is open yet.
+        loop.add_reader(sys.stdin.fileno(), os._exit, 0)
     async with serving_http(node, cluster.nodes[name].admin):
         signals.on_signal(lambda: loop.call_soon_threadsafe(stop))
         if supervised:  # Nothing is ever written there, so readable means closed.

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from ssl import SSLContext
+from functools import partial
 from typing import Any, TypeVar
 
 from kerolox.node.broker.counters import Counters
@@ -19,13 +19,12 @@ from kerolox.node.cluster.router import Origin
 from kerolox.node.cluster.status import Insight, describe_cluster
 from kerolox.node.config.credentials import load_credentials
 from kerolox.node.config.model import ClusterConfig
+from kerolox.node.listeners import listen, resolve
 from kerolox.node.member import Member
 from kerolox.node.operations.requests import MAX_LIMIT, ListWarnings, Operation
 from kerolox.node.operations.results import WarningPage
 from kerolox.node.operations.warnings import single_disks
 from kerolox.node.remoting.connections import ClientConnection
-from kerolox.node.remoting.tls_listener import Factory, serving_tls
-from kerolox.protocol.address import Address
 from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.message_id import MessageId
 from kerolox.protocol.record import Record
@@ -36,14 +35,9 @@ from kerolox.store.host import Host
 
 log = logging.getLogger("kerolox.node")
 
-LISTEN_BACKLOG = 1024
-_STARTING = "this node is opening its store"
+_STARTING = "this node is still opening its store"
 
 A = TypeVar("A")
-
-
-class CannotStart(KeroloxError):
-    """An address in the configuration cannot be used."""
 
 
 class Node:
@@ -63,6 +57,7 @@ class Node:
         self._host = host or Host()
         self._on_progress = on_progress
         self._stop = asyncio.Event()
+        self.starting_reason = _STARTING
 
     async def run(self) -> None:
         """Serve until `stop`. Raises a KeroloxError if the node cannot start or must not go on."""
@@ -83,12 +78,12 @@ class Node:
 
     def unready_reason(self) -> str | None:
         """None when a send through this node would succeed."""
-        return self.member.unready_reason() if self.member else _STARTING
+        return self.member.unready_reason() if self.member else self.starting_reason
 
     def cluster_view(self) -> dict[str, Any]:
         cluster, name = self.layout.cluster, self._config.name
         if self.member is None:
-            return describe_cluster(cluster, name, None, {}, None, _STARTING, Insight())
+            return describe_cluster(cluster, name, None, {}, None, self.starting_reason, Insight())
         controller = self.member.controller
         state, reports = controller.state or controller.stored, controller.reports()
         insight = Insight(controller.operator.ways_out(), self.layout.unlisted(), self.member.peers.refusals)
@@ -158,16 +153,19 @@ class Node:
             )
             self.stop()
 
+    def _note_wait(self, reason: str | None) -> None:
+        self.starting_reason = reason or _STARTING
+
     def _running(self) -> Member:
         if self.member is None:
-            raise Unavailable("starting", _STARTING, "Retry in a moment")
+            raise Unavailable("starting", self.starting_reason, "Retry in a moment")
         return self.member
 
     async def _serve(self, resources: AsyncExitStack) -> None:
         config, tls = self._config, self.credentials.tls
         if warning := self.credentials.warning():
             log.warning("%s", warning)
-        store_address = await _resolve(config.advertise or config.client)
+        store_address = await resolve(config.advertise or config.client, self._note_wait)
         failures: asyncio.Queue[StoreError] = asyncio.Queue(1)  # A store fails only once.
         self.store = store = await Store.open(
             config.data, self.layout.cluster.store, self._host, self._on_progress, failures.put_nowait
@@ -189,57 +187,15 @@ class Node:
         if (descriptors := os.sysconf("SC_OPEN_MAX")) > 0:
             member.router.fit_descriptors(descriptors)
         await member.load()
-        await listen(resources, lambda: ClientConnection(member.remoting), config.client, "client", tls)
+        accept = partial(ClientConnection, member.remoting)
+        await listen(resources, accept, config.client, "client", tls, self._note_wait)
         if config.peer:
-            await listen(resources, member.peers.protocol, config.peer, "peer", tls)
+            await listen(resources, member.peers.protocol, config.peer, "peer", tls, self._note_wait)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(member.run())
             self.member = member
             self.started.set()
             raise await failures.get()
-
-
-async def listen(
-    resources: AsyncExitStack, factory: Factory, address: Address, key: str, tls: Mapping[str, SSLContext]
-) -> None:
-    """Accept connections on the listener `key` until `resources` is closed."""
-    loop = asyncio.get_running_loop()
-    # The loop keeps an IPv6 socket to IPv6, but people expect [::] to mean every address.
-    for each in (address, address._replace(host="0.0.0.0")) if address.host == "::" else (address,):
-        try:
-            if key in tls:
-                await resources.enter_async_context(serving_tls(factory, each, tls[key], LISTEN_BACKLOG))
-            else:
-                server = await loop.create_server(factory, *each, backlog=LISTEN_BACKLOG)
-                resources.callback(server.close)
-        except OSError as error:
-            raise _cannot_listen(key, each, error) from None
-
-
-def _cannot_listen(key: str, address: Address, error: OSError) -> CannotStart:
-    # The event loop's own text repeats the address as a tuple. A failed look-up has no errno of the OS.
-    cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or str(error)
-    return CannotStart(
-        f"cannot listen on {address}: {cause.lower()}; "
-        f"free that address, or give the node another `{key}` address in a cluster.toml"
-    )
-
-
-async def _resolve(address: Address) -> Address:
-    """Records and ids hold an IP address, even where clients are given a name."""
-    try:
-        return Address.unpack(address.pack())
-    except ValueError:
-        pass
-    try:
-        found = await asyncio.get_running_loop().getaddrinfo(*address)
-    except (OSError, UnicodeError) as error:
-        raise CannotStart(
-            f"cannot resolve {address.host!r} ({error}). Check the name, or give an IP address"
-        ) from None
-    # C++ clients read only IPv4 records.
-    hosts = sorted({str(entry[4][0]) for entry in found}, key=lambda host: (":" in host, host))
-    return Address(hosts[0], address.port)
 
 
 def _first_error(group: ExceptionGroup[Exception]) -> Exception:

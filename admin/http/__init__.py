@@ -10,7 +10,8 @@ from kerolox.admin.http import access, balancer, console, limits, metrics
 from kerolox.admin.http.errors import BadRequest
 from kerolox.admin.http.replies import NODE, error_reply, explain_errors
 from kerolox.admin.http.routes import API
-from kerolox.node.node import Node, listen
+from kerolox.node.listeners import listen
+from kerolox.node.node import Node
 from kerolox.protocol.address import Address
 from kerolox.protocol.limits import MAX_PROPERTIES_BYTES
 

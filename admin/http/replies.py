@@ -44,7 +44,7 @@ def error_reply(refusal: Refusal, *, writes: bool = False) -> web.Response:
 def started_node(request: web.Request) -> Node:
     node = request.app[NODE]
     if not node.started.is_set():
-        raise NotReady("starting", "the node is still opening its store", "wait, or ask another node")
+        raise NotReady("starting", node.starting_reason, "wait, or ask another node")
     return node
 
 

@@ -175,3 +175,35 @@ def test_progress_shows_the_start_and_the_end_without_flooding(caplog):
 )
 def test_the_promise_that_is_printed_follows_the_settings(changes, expected):
     assert expected in durability(replace(load_config(ROOT / "cluster.toml"), **changes), "broker-a")
+
+
+# The name is the loopback address once the file `dns` exists. uvloop's own look-up cannot be replaced.
+LATE_DNS = """
+import asyncio, os, socket, uvloop
+uvloop.new_event_loop, look_up = asyncio.new_event_loop, socket.getaddrinfo
+def late(host, *rest, **options):
+    if host == "localhost" and not os.path.exists("dns"):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+    return look_up("127.0.0.1", *rest, **options)
+socket.getaddrinfo = late
+"""
+
+
+@pytest.mark.parametrize("key", ["client", "peer", "admin"])
+def test_a_node_waits_for_its_own_name_to_resolve_and_can_be_stopped_meanwhile(shell, key):
+    shell.write_sample()
+    file = shell.folder / "cluster.toml"
+    file.write_text(re.sub(rf'(?m)^({key} *= *")127.0.0.1', r"\1localhost", file.read_text(), count=1))
+    waiting = "Waiting for the name 'localhost' to resolve"
+    if key == "client":
+        server = shell.start(*NODE_A, program=with_prelude(LATE_DNS))
+        server.expect(waiting)
+        assert server.stop() == 0
+    server = shell.start(*NODE_A, program=with_prelude(LATE_DNS))
+    server.expect(waiting)
+    if key != "admin":
+        admin = str(load_config(file).nodes["a"].admin)
+        assert "the name 'localhost'" in error_line(shell.run("cluster", "status", "--admin", admin))
+    (shell.folder / "dns").touch()
+    server.expect("has started")
+    assert server.stop() == 0

@@ -67,7 +67,7 @@ class Trial:
         settings = tiny(
             segment_size_bytes=SEGMENT_BYTES,
             queue_file_entries=random.choice([3, 50]),
-            index_entries=random.choice([6, 200]),
+            index_entries=random.choice([6, 200, 450]),
             retention_bytes=random.choice([None, 4 * SEGMENT_BYTES]),
             checkpoint_interval_bytes=random.choice([500, 10**6]),
             checkpoint_interval_ms=300,

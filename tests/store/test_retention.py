@@ -62,7 +62,7 @@ async def test_retention_by_age_deletes_all_three_kinds_of_file():
     kept = {path.name for folder in ("consumequeue/T", "index") for path in machine.disk.files(DATA / folder)}
     folders = [DATA / "checksums" / folder for folder in ("consumequeue/T", "index")]
     assert {
-        path.stem for folder in folders if machine.disk.has(folder) for path in machine.disk.files(folder)
+        path.stem for folder in folders if machine.disk.exists(folder) for path in machine.disk.files(folder)
     } <= kept
     assert (await store.find_by_offset(0), await store.offset_at_time("T", 0, 0)) == (None, low)
     for read in (store.pull("T", 0, low - 1, 1, 1, None), store.read_chunk(0, 100)):
