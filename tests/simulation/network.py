@@ -146,6 +146,9 @@ class Socket:
 
     # The transport.
 
+    def writelines(self, pieces):
+        self.write(b"".join(pieces))
+
     def write(self, data):
         if self.closed or not data:
             return
