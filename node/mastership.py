@@ -21,6 +21,7 @@ from kerolox.node.broker.sends import Sends
 from kerolox.node.broker.starts import Starts
 from kerolox.node.broker.topic_feed import TopicFeed
 from kerolox.node.broker.topic_requests import TopicRequests
+from kerolox.node.broker.topic_upkeep import TopicUpkeep
 from kerolox.node.broker.topics import Catalog
 from kerolox.node.cluster.hand_over import HandOver, SwitchOver
 from kerolox.node.cluster.name_server import NameServer
@@ -60,12 +61,13 @@ class Mastership:
         starts = Starts(reads, appender, catalog, replica_groups.other_masters, host)
         self.known_groups = known = KnownGroups(appender, catalog, starts)
         self.groups = groups = Groups(appender, known, producers)
-        self.locks = locks = Locks(appender, catalog)
+        self.locks = locks = Locks(appender, catalog, host)
         self.offsets = offsets = Offsets(reads, appender, catalog, known, groups, starts)
         self.pulls = pulls = Pulls(master, appender, catalog, reads, polls, groups, known, offsets, counters)
         self.scheduler = scheduler = Scheduler(master, appender, catalog, host)
         self.scheduled = ScheduledSends(router.group, scheduler, appender, reads, producers, locks)
         self.feed = TopicFeed(master, appender, catalog, host)
+        self._topic_upkeep = TopicUpkeep(appender, catalog, known, locks, lambda: router.quiet, host)
         sends = Sends(master, appender, catalog, self.scheduled, cluster, store_host, host)
         context = Context(
             router.group, reads, polls, appender, catalog, groups, offsets, known, pulls, scheduler, host
@@ -95,6 +97,7 @@ class Mastership:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.scheduled.run())
             tasks.create_task(self.stats.run())
+            tasks.create_task(self._topic_upkeep.run())
             for tick in count(1):
                 await asyncio.sleep(TICK_S)
                 self.appender.expire(loop.time())

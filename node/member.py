@@ -114,7 +114,9 @@ class Member:
         self.topic_tables = tables = TopicTables(
             groups, router, lambda: self.mastership.feed if self.mastership else None
         )
-        self._catalog = Catalog(cluster.name, self._group, cluster.auto_create_topics, tables.newest_stamp)
+        self._catalog = Catalog(
+            cluster.name, self._group, cluster.auto_create_topics, tables.newest_stamp, store.kept_messages
+        )
         self._name_server = NameServer(name, layout, store, groups, tables, self.finder, router.master_of)
         guard = Guard(cluster.users, credentials.users) if cluster.users else None
         self.remoting = Remoting(router, self._name_server, guard)

@@ -315,6 +315,12 @@ class Store:
         queue = self._components.dispatcher.queues.by_key.get((topic, queue_id))
         return (queue.min, queue.max) if queue else (0, 0)
 
+    def kept_messages(self, topic: str) -> dict[int, int]:
+        """On the master: how many each queue keeps, if any, with those that are only staged."""
+        ends = self._writer.next_queue_offsets(topic) if self._writer else {}
+        counts = {queue_id: end - self.queue_range(topic, queue_id)[0] for queue_id, end in ends.items()}
+        return {queue_id: count for queue_id, count in counts.items() if count > 0}
+
     def pull_hot(
         self,
         topic: str,

@@ -159,14 +159,17 @@ def salvage(data: Path, new_data: Path, as_json: bool) -> None:
 @click.argument("rocketmq_store", type=_PATH)
 @click.argument("data", type=_PATH)
 @click.option("--skip-damage", is_flag=True, help="Go on past damaged records, and list what was lost.")
+@click.option("--leave-behind", is_flag=True, help="Go on without what Kerolox does not honour, and list it.")
 @json_option
-def import_(rocketmq_store: Path, data: Path, skip_damage: bool, as_json: bool) -> None:
+def import_(rocketmq_store: Path, data: Path, skip_damage: bool, leave_behind: bool, as_json: bool) -> None:
     """Make the data directory DATA from a stopped RocketMQ's store, which is not changed."""
     from kerolox.node.transfer.importer import import_store
     from kerolox.store.settings import StoreSettings
 
     with showing_progress() as progress:
-        done = import_store(rocketmq_store, data, progress, skip_damage=skip_damage)
+        done = import_store(
+            rocketmq_store, data, progress, skip_damage=skip_damage, leave_behind=leave_behind
+        )
     if as_json:
         print_json(vars(done) | _lost(done))
         return

@@ -134,7 +134,9 @@ def delete(api: "Api", as_json: bool, care: Care, topic: str) -> None:
 
     def loss(answer: "Json") -> str:
         offsets = f" and the offsets of {cell(answer['groups'])}" if answer["groups"] else ""
-        return f"{topic}, with {counted(answer['messages'], 'message')}{offsets}"
+        waiting = answer.get("waiting_messages")
+        of_them = f" ({waiting:,} not yet delivered)" if waiting else ""
+        return f"{topic}, with {counted(answer['messages'], 'message')}{of_them}{offsets}"
 
     answer, done = care.do(
         lambda dry_run: api.call("DELETE", path_of("topics", topic), dry_run=dry_run),
@@ -160,4 +162,6 @@ def _difference(answer: "Json") -> str:
     ]
     if hidden := answer["hidden_messages"]:
         changes.append(f"which hides {counted(hidden, 'message')} from consumers")
+    if changes and (served := after.get("served_queues", 0)) > after["read_queues"]:
+        changes.append(f"with {served:,} queues still read while they take sends or keep messages")
     return ", ".join(changes) or "no setting differs"

@@ -94,7 +94,13 @@ function previewChange({ before, after, hidden_messages: hidden }) {
   ];
   const changed = Object.keys(SETTINGS).filter((name) => before[name] !== after[name]);
   const cause = `Consumers would no longer see ${plural(hidden, "message")}`;
-  return [table(columns, changed, String, "Nothing would change."), hidden > 0 && problem({ cause }, "warn")];
+  const served = plural(after.served_queues, "queue");
+  return [
+    table(columns, changed, String, "Nothing would change."),
+    hidden > 0 && problem({ cause }, "warn"),
+    after.served_queues > after.read_queues &&
+      paragraph(`Consumers would still read ${served}, while those take sends or keep messages.`),
+  ];
 }
 
 export const deleteTopic = (name) => ({
@@ -103,8 +109,9 @@ export const deleteTopic = (name) => ({
   isDestructive: true,
   command: () => command("topic delete", [name]),
   request: (_, query) => call("DELETE", path`topics/${name}`, { query }),
-  preview: ({ messages, groups }) => [
+  preview: ({ messages, waiting_messages: waiting, groups }) => [
     paragraph(`This would delete the topic and its ${plural(messages, "message")}, for good.`),
+    waiting > 0 && paragraph(`That includes ${count(waiting)} not yet delivered, such as timers.`),
     groups.length > 0 && paragraph(`These groups would lose their offsets in it: ${groups.join(", ")}.`),
   ],
   done() {

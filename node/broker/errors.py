@@ -145,3 +145,10 @@ def check_name(fault: NameFault | None) -> None:
 def quoted(text: str) -> str:
     """A client's text, made safe for a remark or a log line."""
     return repr(text[:MAX_QUOTED_LENGTH]) + ("..." if len(text) > MAX_QUOTED_LENGTH else "")
+
+
+def no_namespaces(namespace: str) -> Conflict:
+    """To ignore one would let clients that believe themselves apart read each other's messages."""
+    cause = f"the client is in the v2 namespace {quoted(namespace)}, and Kerolox does not keep those apart"
+    remedy = "Leave namespaceV2 unset, or set `namespace`, which prefixes the names of topics and groups"
+    return Conflict("namespace_not_served", cause, remedy)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict, cast
 
 from kerolox.node.broker.errors import Invalid, quoted
+from kerolox.protocol.limits import DELAY_LEVELS_S
 from kerolox.store import State
 
 GROUP_SETTINGS = "group_settings"
@@ -18,7 +19,7 @@ class GroupSettings(TypedDict):
     notifyConsumerIdsChangedEnable: bool
     retryMaxTimes: int
     retryQueueNums: int
-    # The rest are kept for tools to read back.
+    # The rest are kept for tools to read back. RocketMQ's broker does nothing by the first two either.
     consumeFromMinEnable: bool
     consumeMessageOrderly: bool
     consumeTimeoutMinute: int
@@ -40,6 +41,13 @@ DEFAULTS = GroupSettings(
     whichBrokerWhenConsumeSlowly=1,
     groupSysFlag=0,
 )
+_HONOURED = {  # Settings that are true of Kerolox only with these values.
+    "retryQueueNums": (1, 0),
+    "consumeTimeoutMinute": (15,),
+    "brokerId": (0,),
+    "whichBrokerWhenConsumeSlowly": (1, 0),
+    "groupSysFlag": (0,),
+}
 
 
 def settings_of(state: State, group: str) -> GroupSettings:
@@ -47,8 +55,22 @@ def settings_of(state: State, group: str) -> GroupSettings:
     return settings
 
 
+def not_honoured(given: Mapping[str, Any]) -> list[str]:
+    """The members of a group, as RocketMQ writes it, that ask for something that Kerolox does not do."""
+    names = [name for name, values in _HONOURED.items() if given.get(name, values[0]) not in values]
+    if not _is_our_back_off(given.get("groupRetryPolicy") or {}):
+        names.append("groupRetryPolicy")
+    return names + [name for name in ("attributes", "subscriptionDataSet") if given.get(name)]
+
+
+def _is_our_back_off(policy: Any) -> bool:
+    if not isinstance(policy, dict) or policy.get("type", "CUSTOMIZED") != "CUSTOMIZED":
+        return False
+    return policy.get("customizedRetryPolicy") in (None, {}, {"next": [1000 * s for s in DELAY_LEVELS_S]})
+
+
 def checked_settings(given: Mapping[str, Any]) -> GroupSettings:
-    """From a group as RocketMQ writes it. Members that we do not know are dropped."""
+    """From a group as RocketMQ writes it."""
     settings: dict[str, Any] = {}
     for name, default in DEFAULTS.items():
         value: Any = given.get(name, default)
@@ -56,4 +78,7 @@ def checked_settings(given: Mapping[str, Any]) -> GroupSettings:
         if type(value) is not type(default) or value not in range(2**31):
             wanted = "true or false" if isinstance(default, bool) else "a whole number, 0 or more"
             raise Invalid("bad_field", f"the group's {name} is {quoted(str(value))}", f"Give {wanted}")
+    if names := not_honoured(given):
+        cause = f"Kerolox does not honour the group's {names[0]} of {quoted(str(given[names[0]]))}"
+        raise Invalid("not_honoured", cause, "Leave it at its default")
     return cast(GroupSettings, settings)

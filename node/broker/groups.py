@@ -72,7 +72,8 @@ class Groups:
 
     def _heartbeat(self, beat: Heartbeat, call: Call) -> None:
         """A group for which there is no room is refused only after the others have been renewed."""
-        client = (call.caller, beat.client_id, call.deadline + MEMBER_LIFETIME_S, beat.language, beat.version)
+        expires_at = call.deadline + MEMBER_LIFETIME_S
+        client = (call.caller, beat.client_id, expires_at, beat.language, beat.version, beat.user)
         no_room: tuple[str, str, str] | None = None  # The exception itself would keep this frame alive.
         if beat.ends_the_rest:
             self._producers.remove(self._producers.others(call.caller, beat.client_id, beat.producer_groups))
@@ -107,8 +108,10 @@ class Groups:
             self._known.note_members(group, self.members_of(group))
 
     def _leave(self, request: Unregister, call: Call) -> None:
-        self._producers.remove(self._producers.of_client(request.client_id, request.producer_group))
-        self._remove(self._members.of_client(request.client_id, request.consumer_group))
+        self._producers.remove(
+            self._producers.of_client(request.client_id, request.user, request.producer_group)
+        )
+        self._remove(self._members.of_client(request.client_id, request.user, request.consumer_group))
 
     def _list(self, request: ListMembers, call: Call) -> list[str]:
         check_name(group_name_fault(request.group))

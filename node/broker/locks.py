@@ -11,20 +11,23 @@ owner's last grant by any master. Three rules keep that across failovers, with n
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kerolox.node.broker.access import User
 from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.call import A, Call, Caller, Handlers, Write
-from kerolox.node.broker.errors import Conflict, Refusal, check_name
+from kerolox.node.broker.errors import Conflict, Refusal, SystemTopic, check_name
+from kerolox.node.broker.topic_marks import TOPICS, spreads
 from kerolox.node.broker.topics import Catalog, MessageQueue
 from kerolox.protocol.limits import group_name_fault
-from kerolox.store import Delete, Put
+from kerolox.store import Delete, Put, State
+from kerolox.store.host import Host
 
-LOCKS = "locks"  # "group/topic/queue id" to the owner's client id and socket address.
+LOCKS = "locks"  # "group/topic/queue id" to the owner's client id, socket address and user.
 LIFETIME_S = 60
 TRUSTED_S = 35  # Clients rely on a grant for 30 s from its answer, which takes time. They renew every 20 s.
 MAX_LOCKS = 200_000
+MAX_ORDERED_GROUPS = 16  # That a topic names. Any one is enough to keep its order.
 
 
 class LockRequest(Write[A]):
@@ -33,6 +36,7 @@ class LockRequest(Write[A]):
     group: str
     client_id: str
     queues: list[MessageQueue]
+    user: str = ""
 
     def __post_init__(self) -> None:
         check_name(group_name_fault(self.group))
@@ -54,6 +58,19 @@ class UnlockQueues(LockRequest[None]):
 class Owner(NamedTuple):
     client_id: str
     address: str
+    user: str = ""
+
+    @classmethod
+    def of_row(cls, row: list[str]) -> "Owner":
+        return cls(row[0], *row[1].split(" ", 1))
+
+    def as_row(self) -> list[str]:
+        """Release 1 reads two members, so the user shares the second."""
+        return [self.client_id, f"{self.address} {self.user}" if self.user else self.address]
+
+    def made(self, request: LockRequest[Any]) -> bool:
+        """Anyone can announce a client id, so it counts only for its own user."""
+        return self.client_id == request.client_id and self.user in ("", request.user)
 
 
 @dataclass(slots=True)
@@ -71,9 +88,10 @@ class Lock:
 
 
 class Locks:
-    def __init__(self, appender: Appender, catalog: Catalog) -> None:
+    def __init__(self, appender: Appender, catalog: Catalog, host: Host) -> None:
         self._appender = appender
         self._catalog = catalog
+        self._host = host
         self._loop = asyncio.get_running_loop()
         self._began_at = self._loop.time()
         self._by_group: dict[str, dict[str, Lock]] | None = None  # Mirrors the table, once that is known.
@@ -81,13 +99,13 @@ class Locks:
 
     def _lock(self, request: LockQueues, call: Call) -> list[MessageQueue]:
         group, now, state = request.group, self._loop.time(), self._appender.state()
-        owner = Owner(request.client_id, call.caller.born_host.hex())
+        owner = Owner(request.client_id, call.caller.born_host.hex(), request.user)
         locks = self._locks().get(group, {})
         granted: dict[str, MessageQueue] = {}
         for queue in request.queues:
             key, topic = _key(group, queue), self._catalog.find(state, queue.topic)
             lock = locks.get(key)
-            is_free = lock is None or lock.owner.client_id == owner.client_id or not lock.is_live(now)
+            is_free = lock is None or lock.owner.made(request) or not lock.is_live(now)
             if is_free and topic and 0 <= queue.queue_id < topic["readQueueNums"]:
                 granted[key] = queue
         if not granted:
@@ -98,16 +116,27 @@ class Locks:
         changed = [key for key in granted if key not in locks or locks[key].owner != owner]
         # One record is enough to prove, for a whole renewal, that we are still the master.
         keys = changed or [next(iter(granted))]
-        self._appender.change([Put(LOCKS, key, list(owner)) for key in keys])
+        for name in dict.fromkeys(queue.topic for queue in granted.values()):
+            self._note_ordered(state, name, group)
+        self._appender.change([Put(LOCKS, key, owner.as_row()) for key in keys])
         self._locks().setdefault(group, locks).update({key: Lock(owner, now, call.caller) for key in granted})
         return list(granted.values())
+
+    def _note_ordered(self, state: State, name: str, group: str) -> None:
+        """So that its routes keep every queue while a replica group is out, also once the consumer stops."""
+        topic = state.table(TOPICS).get(name) if spreads(name) else None
+        groups = topic.get("orderedGroups", []) if topic else []
+        if topic and group not in groups and len(groups) < MAX_ORDERED_GROUPS:
+            with suppress(SystemTopic):  # An imported topic may have the name of one.
+                now_ms, groups = self._host.wall_ms(), [*groups, group]
+                self._appender.change(self._catalog.put(state, name, topic, now_ms, ordered_groups=groups))
 
     def _unlock(self, request: UnlockQueues, call: Call) -> None:
         locks = self._locks().get(request.group, {})
         freed: list[str] = []
         for key in dict.fromkeys(_key(request.group, queue) for queue in request.queues):
             lock = locks.get(key)
-            if lock is None or lock.owner.client_id != request.client_id:
+            if lock is None or not lock.owner.made(request):
                 continue
             if lock.came_through(call.caller):
                 freed.append(key)
@@ -141,7 +170,7 @@ class Locks:
         if self._by_group is None:
             table, self._by_group = self._appender.state().table(LOCKS), {}
             for key, owner in table.items():
-                self._by_group.setdefault(_group_of(key), {})[key] = Lock(Owner(*owner), self._began_at)
+                self._by_group.setdefault(_group_of(key), {})[key] = Lock(Owner.of_row(owner), self._began_at)
         return self._by_group
 
 

@@ -9,7 +9,8 @@ from kerolox.node.broker.reads import Reads
 from kerolox.node.broker.scopes import TopicRead
 from kerolox.node.config.rights import Rights
 from kerolox.protocol.limits import topic_name_fault
-from kerolox.protocol.record import decode_records
+from kerolox.protocol.record import Record, decode_records
+from kerolox.store.log.parked_records import PARKED_TOPIC, REAL_TOPIC
 
 MAX_KEY_HITS = 64  # RocketMQ's limit.
 UNIQUE_KEY_HITS = 32
@@ -100,9 +101,17 @@ class Lookups:
 
 def check_reader(reader: str | None, record: bytes) -> None:
     """There is no `reader` where the cluster has no users."""
-    if reader is not None and not Rights.of_reader(reader).may_read(decode_records(record)[0].topic):
+    if reader is not None and not _may_read(Rights.of_reader(reader), decode_records(record)[0]):
         cause = "this user may not read the message's topic"
         raise AccessDenied("access_denied", cause, "Allow it in that user's `read`")
+
+
+def _may_read(rights: Rights, record: Record) -> bool:
+    """The id that a timer's send returns leads to its parked record, which `*` opens as it does its topic."""
+    meant_for = record.properties.get(REAL_TOPIC) if record.topic == PARKED_TOPIC else None
+    return rights.may_read(record.topic) or bool(
+        meant_for and rights.reads_every_topic and rights.may_read(meant_for)
+    )
 
 
 def no_such_message(cause: str) -> NotFound:

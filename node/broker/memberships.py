@@ -19,6 +19,7 @@ class Membership:
     expires_at: float
     language: str
     version: int
+    user: str  # Anyone can announce a client id, so one user's says nothing of another's.
 
 
 M = TypeVar("M", bound=Membership)
@@ -39,8 +40,10 @@ class Memberships(Generic[M]):
     def members_of(self, group: str) -> list[M]:
         return [each for members in self.by_group.get(group, {}).values() for each in members.values()]
 
-    def of_client(self, client_id: str, group: str) -> list[M]:
-        return [each for each in self.by_client.get(client_id, ()) if each.group == group]
+    def of_client(self, client_id: str, user: str, group: str) -> list[M]:
+        return [
+            each for each in self.by_client.get(client_id, ()) if (each.user, each.group) == (user, group)
+        ]
 
     def others(self, caller: Caller, client_id: str, groups: Container[str]) -> list[M]:
         """A client's memberships over one connection, but for those in `groups`."""

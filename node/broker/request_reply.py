@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from kerolox.node.broker.access import User
 from kerolox.node.broker.appender import Appender
-from kerolox.node.broker.call import Call, Handlers, Internal, Pool, Push, Read, Write
+from kerolox.node.broker.call import Call, Caller, Handlers, Internal, Pool, Push, Read, Write
 from kerolox.node.broker.errors import (
     IllegalMessage,
     Malformed,
@@ -22,7 +22,7 @@ from kerolox.node.broker.errors import (
     Unavailable,
     quoted,
 )
-from kerolox.node.broker.producers import Producers
+from kerolox.node.broker.producers import REPLY_TO, Producers
 from kerolox.node.broker.sends import Receipt, Send, Sends
 from kerolox.protocol.address import Address
 from kerolox.protocol.limits import MAX_BODY_BYTES, MAX_PROPERTIES_BYTES, REPLY_SUFFIX
@@ -86,7 +86,7 @@ class Replies:
     def _reply(self, request: Reply, call: Call) -> Awaitable[Receipt]:
         client_id = _requester_of(request.send)
         self._appender.writer()  # Push nothing that could not be stored now.
-        if not (self._producers.caller_of(client_id) or self._other_masters()):
+        if not (self._requester(request.send) or self._other_masters()):
             kind = NotYet if self._loop.time() < self._began_at + RECONNECTING_S else NotFound
             raise kind(
                 "no_requester", f"the requester {quoted(client_id)} is not connected", "Let it ask again"
@@ -106,7 +106,7 @@ class Replies:
         push = PushReply(
             replace(send, properties=stamped), str(Address.unpack(born_host)), self._store_address, now_ms
         )
-        deliver = self._push if self._producers.caller_of(client_id) else self._push_through_others
+        deliver = self._push if client_id in self._producers.by_client else self._push_through_others
         self._waiting_bytes += size
         try:
             is_taken = await deliver(RelayReply(client_id, push), call)
@@ -117,8 +117,11 @@ class Replies:
             raise NotFound("no_requester", cause, "Check that it is connected, or reply again")
         return self._sends.store(send, born_host)
 
+    def _requester(self, reply: Send) -> Caller | None:
+        return self._producers.requester_of(decode_properties(reply.properties))
+
     async def _push(self, request: RelayReply, call: Call) -> bool:
-        requester = self._producers.caller_of(request.client_id)
+        requester = self._requester(request.push.send)
         return bool(requester and await requester.ask(request.push, call.deadline))
 
     async def _push_through_others(self, request: RelayReply, call: Call) -> bool:
@@ -133,7 +136,7 @@ class Replies:
 
 def _requester_of(send: Send) -> str:
     """Also make the checks that storing would make too late."""
-    client_id = decode_properties(send.properties).get("REPLY_TO_CLIENT")
+    client_id = decode_properties(send.properties).get(REPLY_TO)
     if not send.topic.endswith(REPLY_SUFFIX) or client_id is None:
         cause = f"a reply needs the topic <cluster>{REPLY_SUFFIX} and the property REPLY_TO_CLIENT"
         raise Malformed("bad_reply", cause, "Make it from the request that it answers")

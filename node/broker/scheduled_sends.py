@@ -7,7 +7,7 @@ from kerolox.node.broker.call import Handlers
 from kerolox.node.broker.due_times import IS_HALF, Due, delay_of, is_half
 from kerolox.node.broker.errors import IllegalMessage
 from kerolox.node.broker.locks import Locks
-from kerolox.node.broker.producers import Producers
+from kerolox.node.broker.producers import REPLY_TO, Producers
 from kerolox.node.broker.reads import Reads
 from kerolox.node.broker.recalls import Handle, Recall, Recalls
 from kerolox.node.broker.retries import Retries, SendBack
@@ -36,6 +36,7 @@ class ScheduledSends:
     ) -> None:
         self._group = replica_group
         self._scheduler = scheduler
+        self._producers = producers
         self._retries = Retries(scheduler, appender, reads, locks)
         self._transactions = Transactions(replica_group, scheduler, producers)
         self.run = TimerService(scheduler, self._transactions.check).run
@@ -71,6 +72,8 @@ class ScheduledSends:
         """Return the log offset, the queue id, the queue offset or ticket, and a timer's recall handle."""
         message, due = plan
         log_offset, position = self._scheduler.stage(message, due)
+        if REPLY_TO in message.properties:
+            self._producers.note_request(message.properties, message.born_host)
         handle = ""
         if due and due.kind is Kind.TIMER:
             handle = str(Handle(message.topic, self._group, due.due_ms, message.unique_key, position))

@@ -2,6 +2,7 @@
 
 from kerolox.node.broker.due_times import DELAY, IS_HALF, TIMERS
 from kerolox.node.broker.errors import IllegalMessage, Refusal, TooLarge
+from kerolox.node.broker.producers import REPLY_TO
 from kerolox.node.broker.retry_size import ROOM_IN_PROPERTIES_BYTES
 from kerolox.protocol.batch import ItemCursor, decode_batch, encode_batch
 from kerolox.protocol.buffers import Bytes
@@ -20,7 +21,7 @@ _UNIQUE_KEY = UNIQUE_KEY.encode() + b"\x01"
 # A client may have copied these from a message.
 _BROKERS_OWN = {name: name.encode() for name in (CHECKSUM, "POP_CK", PARKED, SOURCE)}
 _WAITS = (DELAY, *TIMERS, "TIMER_DEL_UNIQKEY", IS_HALF)
-_SPECIAL = [name.encode() + b"\x01" for name in (*_BROKERS_OWN, *_WAITS, MULTI_DISPATCH)]
+_SPECIAL = [name.encode() + b"\x01" for name in (*_BROKERS_OWN, *_WAITS, MULTI_DISPATCH, REPLY_TO)]
 _SPECIAL_BY_INITIAL = [[name for name in _SPECIAL if name[0] == initial] for initial in range(256)]
 
 

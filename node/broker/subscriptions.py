@@ -52,6 +52,7 @@ class Heartbeat(Registration):
     language: str
     version: int
     writer: str | None = None  # Its user's rights: a check of a transaction carries the message.
+    user: str = ""
     keeps_subscriptions: bool = False  # It names none, and each member keeps those that it has.
     ends_the_rest: bool = False  # The client has left the groups that it does not name.
     left_out: Refusal | None = None  # Why the first such group was.
@@ -86,11 +87,12 @@ class Unregister(Registration):
     client_id: str
     consumer_group: str = ""
     producer_group: str = ""
+    user: str = ""
 
     def authorize(self, user: User) -> None:
         if self.consumer_group:
             user.require_group(self.consumer_group)
 
     def subject(self) -> Hashable | None:
-        names = (self.client_id, self.consumer_group, self.producer_group)
-        return names if any(names[1:]) and len("".join(names)) <= 2 * MAX_CLIENT_ID_LENGTH else None
+        names = (self.user, self.client_id, self.consumer_group, self.producer_group)
+        return names if any(names[2:]) and len("".join(names)) <= 2 * MAX_CLIENT_ID_LENGTH else None

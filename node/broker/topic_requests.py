@@ -8,6 +8,7 @@ from kerolox.node.broker.call import Call, Handlers, Int32, Int64, Write
 from kerolox.node.broker.errors import Invalid, quoted
 from kerolox.node.broker.offsets import Offsets
 from kerolox.node.broker.scopes import Survey, TopicRead
+from kerolox.node.broker.topic_attributes import edited
 from kerolox.node.broker.topics import MAX_QUEUES, Catalog, Topic, data_version
 from kerolox.store.host import Host
 
@@ -29,6 +30,7 @@ class PutTopic(TopicWrite):
     filter_type: str = ""
     sys_flag: Int32 = 0
     order: bool = False
+    attributes: str = ""  # Edits to those that it has.
 
 
 class DropTopic(TopicWrite):
@@ -74,9 +76,11 @@ class TopicRequests:
             topicSysFlag=request.sys_flag,
             order=request.order,
         )
-        self._appender.change(
-            self._catalog.put(self._appender.state(), request.topic, topic, self._host.wall_ms())
-        )
+        state = self._appender.state()
+        old = self._catalog.stored(state, request.topic) or topic
+        if attributes := edited(old.get("attributes", {}), request.attributes):
+            topic["attributes"] = attributes
+        self._appender.change(self._catalog.put(state, request.topic, topic, self._host.wall_ms()))
 
     def _drop(self, request: DropTopic, call: Call) -> None:
         self._appender.change(

@@ -1,12 +1,17 @@
-"""Which topics exist, and what each allows. Users' live in the log; the system's follow from settings."""
+"""Which topics exist, and what each allows. Users' live in the log; the system's follow from settings.
+
+Invariant: consumers are served every queue that takes sends or still keeps a message, whatever count was set.
+"""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 from kerolox.node.broker.errors import Conflict, NoSuchQueue, NoSuchTopic, SystemTopic, check_name, quoted
+from kerolox.node.broker.topic_attributes import MESSAGE_TYPE
 from kerolox.node.broker.topic_marks import MARKS, TOPICS, Mark, mark_of
+from kerolox.node.config.internal_topics import INTERNAL_QUEUES
 from kerolox.protocol.flags import PERM_INHERIT, PERM_READ, PERM_WRITE
 from kerolox.protocol.light_queues import LIGHT_PREFIX, light_name_fault
 from kerolox.protocol.limits import (
@@ -17,34 +22,14 @@ from kerolox.protocol.limits import (
     group_name_fault,
     topic_name_fault,
 )
-from kerolox.store import STATE_TOPIC, Change, Clear, Delete, DropQueues, Put, State
-from kerolox.store.log.parked_records import PARKED_TOPIC
+from kerolox.store import Change, Clear, Delete, DropQueues, Put, State
 
 VERSIONS = "versions"
 MAX_TOPICS = 100_000
 MAX_QUEUES = 65_536  # Of one topic.
 MAX_JOURNAL = 4096  # Changes of topics that are remembered.
 
-SCHEDULE_TOPIC = "SCHEDULE_TOPIC_XXXX"
-TIMER_TOPIC = "rmq_sys_wheel_timer"
-HALF_TOPIC = "RMQ_SYS_TRANS_HALF_TOPIC"
-OUTCOME_TOPIC = "RMQ_SYS_TRANS_OP_HALF_TOPIC"
-GIVEN_UP_TOPIC = "TRANS_CHECK_MAX_TIME_TOPIC"
-
 _READ_WRITE = PERM_READ | PERM_WRITE
-
-# Clients may not send to these. The numbers are RocketMQ's queue counts.
-_INTERNAL_QUEUES = {
-    STATE_TOPIC: 1,
-    PARKED_TOPIC: 3,
-    "SELF_TEST_TOPIC": 1,
-    "OFFSET_MOVED_EVENT": 1,
-    SCHEDULE_TOPIC: 18,
-    HALF_TOPIC: 1,
-    OUTCOME_TOPIC: 1,
-    GIVEN_UP_TOPIC: 1,
-    TIMER_TOPIC: 1,
-}
 
 
 class Topic(TypedDict):
@@ -56,6 +41,10 @@ class Topic(TypedDict):
     topicFilterType: str
     topicSysFlag: int
     order: bool
+    attributes: NotRequired[dict[str, str]]
+    # Ours. They follow from its use, and `settings_of_topic` leaves them out.
+    leastReadQueues: NotRequired[int]  # The count that was set, while `readQueueNums` has to be higher.
+    orderedGroups: NotRequired[list[str]]  # Consumer groups that lock its queues.
 
 
 class MessageQueue(NamedTuple):
@@ -73,6 +62,19 @@ def plain_topic(queues: int, perm: int = _READ_WRITE) -> Topic:
         topicSysFlag=0,
         order=False,
     )
+
+
+def settings_of_topic(topic: Topic) -> Topic:
+    """As an operator gave them."""
+    settings = topic.copy()
+    settings["readQueueNums"] = settings.pop("leastReadQueues", topic["readQueueNums"])
+    settings.pop("orderedGroups", None)
+    return settings
+
+
+def keeps_order(topic: Topic) -> bool:
+    is_fifo = topic.get("attributes", {}).get(MESSAGE_TYPE) == "FIFO"
+    return topic["order"] or is_fifo or "orderedGroups" in topic
 
 
 def offsets_table(topic: str) -> str:
@@ -108,6 +110,7 @@ class Catalog:
         group: str,
         auto_create: bool,
         newest_stamp: Callable[[str], int | None] = lambda name: None,
+        kept_messages: Callable[[str], Mapping[int, int]] = lambda name: {},
     ) -> None:
         """`newest_stamp` is the newest that any replica group has for a name. One group needs none."""
         template_perm = _READ_WRITE | (PERM_INHERIT if auto_create else 0)
@@ -117,12 +120,13 @@ class Catalog:
             cluster + REPLY_SUFFIX: plain_topic(1),
             "BenchmarkTest": plain_topic(1024),
             TRACE_TOPIC: plain_topic(1),
-            **{name: plain_topic(queues, PERM_READ) for name, queues in _INTERNAL_QUEUES.items()},
+            **{name: plain_topic(queues, PERM_READ) for name, queues in INTERNAL_QUEUES.items()},
         }
         if auto_create:
             self._system[TEMPLATE_TOPIC] = plain_topic(8, template_perm)
         self._auto_create = auto_create
         self._newest_stamp = newest_stamp
+        self._kept_messages = kept_messages
         self._journal: deque[tuple[int, str]] = deque(maxlen=MAX_JOURNAL)  # Data versions and names.
 
     def changed_since(self, counter: int) -> list[str]:
@@ -161,6 +165,16 @@ class Catalog:
             raise no_such_topic(name)
         return plain_topic(max(1, min(queues, template["writeQueueNums"])), template["perm"] & ~PERM_INHERIT)
 
+    def in_use(self, name: str, topic: Topic, ordered_groups: Sequence[str]) -> Topic:
+        """Its settings, and what follows from its use here."""
+        row = settings_of_topic(topic)
+        served = max(row["writeQueueNums"], 1 + max(self._kept_messages(name), default=-1))
+        if served > row["readQueueNums"]:
+            row["leastReadQueues"], row["readQueueNums"] = row["readQueueNums"], served
+        if ordered_groups:
+            row["orderedGroups"] = list(ordered_groups)
+        return row
+
     def put(
         self,
         state: State,
@@ -170,6 +184,7 @@ class Catalog:
         *,
         ordered: bool = False,
         mark: Mark | None = None,
+        ordered_groups: Sequence[str] | None = None,
     ) -> list[Change]:
         """`ordered` settings are for every replica group. A topic that is adopted brings its `mark`."""
         self._check_changeable(name)
@@ -183,7 +198,10 @@ class Catalog:
             mark = mark if name in topics else mark._replace(created=stamp)
             mark = mark._replace(ordered=stamp) if ordered else mark
         marking = [Put(MARKS, name, list(mark))] if mark else []
-        return [Put(TOPICS, name, topic), *marking, self._next_version(state, name, now_ms)]
+        if ordered_groups is None:
+            ordered_groups = topics.get(name, topic).get("orderedGroups", ())
+        row = self.in_use(name, topic, ordered_groups)
+        return [Put(TOPICS, name, row), *marking, self._next_version(state, name, now_ms)]
 
     def delete(self, state: State, name: str, now_ms: int) -> list[Change]:
         self._check_changeable(name)
@@ -239,7 +257,7 @@ def _light_queue(name: str) -> Conflict:
 def not_permitted(name: str, action: str) -> Conflict:
     if name.startswith(LIGHT_PREFIX):
         return _light_queue(name)
-    if name in _INTERNAL_QUEUES:
+    if name in INTERNAL_QUEUES:
         return Conflict("internal_topic", f"{name!r} is internal", "Use another topic")
     cause = f"the topic {name!r} does not permit {action}"
     return Conflict("no_permission", cause, "Change its permissions")

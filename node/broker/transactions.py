@@ -14,7 +14,7 @@ from kerolox.node.broker.errors import AccessDenied, IllegalOperation, Invalid, 
 from kerolox.node.broker.producers import Producers
 from kerolox.node.broker.scheduler import Scheduler
 from kerolox.node.broker.subscriptions import MAX_PRODUCER_GROUP_LENGTH
-from kerolox.node.broker.topics import GIVEN_UP_TOPIC
+from kerolox.node.config.internal_topics import GIVEN_UP_TOPIC
 from kerolox.node.config.rights import writer_may
 from kerolox.protocol.flags import TRANSACTION_COMMIT
 from kerolox.store.log.parked_records import Kind, Message, Outcome, Parked

@@ -14,7 +14,7 @@ from kerolox.node.broker.known_groups import GROUPS
 from kerolox.node.broker.lookups import FindByOffset, check_reader, no_such_message
 from kerolox.node.broker.scopes import Survey
 from kerolox.node.broker.topic_marks import offer
-from kerolox.node.broker.topics import Catalog, Topic, no_such_topic
+from kerolox.node.broker.topics import Catalog, Topic, keeps_order, no_such_topic
 from kerolox.node.cluster.id_lookup import Finder
 from kerolox.node.cluster.layout import Layout
 from kerolox.node.cluster.replica_groups import ReplicaGroups, unreachable
@@ -128,8 +128,8 @@ class NameServer:
         if not topics:
             raise unreachable(unsure) if unsure else no_such_topic(name)
         # A producer that picks its queue by a key would pick another if some went missing.
-        keeps_order = any(topic["order"] for topic in topics.values())
-        return Route(topics, self._brokers(list(topics), even_if_out=keeps_order))
+        is_ordered = any(map(keeps_order, topics.values()))
+        return Route(topics, self._brokers(list(topics), even_if_out=is_ordered))
 
     async def _all_topic_names(self, request: GetTopicNames, call: Call) -> list[str]:
         await self._tables.refresh()

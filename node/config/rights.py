@@ -1,6 +1,7 @@
 """What one user may do with each topic and group. No I/O.
 
 A group's retry topic belongs to the group: no pattern of topics opens it, not even `*`.
+An internal topic holds what belongs to every topic and group, so only its exact name opens it.
 """
 
 import fnmatch
@@ -10,6 +11,7 @@ from functools import lru_cache
 
 import orjson
 
+from kerolox.node.config.internal_topics import INTERNAL_QUEUES
 from kerolox.protocol.limits import RETRY_PREFIX
 
 # The header field in which a node tells whichever node finds a record what its client may read.
@@ -25,6 +27,7 @@ class Rights:
         self._write = _compile([*write, *admin])
         self._admin = _compile(admin)
         self._groups = _compile(groups)
+        self._named_internal = INTERNAL_QUEUES.keys() & {*read, *admin}
         self.reads_every_topic = "*" in (*read, *admin)
         self.writes_any_topic = bool(write or admin)
         self.as_reader = orjson.dumps([[*read, *admin], groups]).decode()
@@ -43,6 +46,8 @@ class Rights:
         return self._groups.match(group) is not None
 
     def may_read(self, topic: str) -> bool:
+        if topic in INTERNAL_QUEUES:
+            return topic in self._named_internal
         return self._allows(self._read, topic)
 
     def may_write(self, topic: str) -> bool:

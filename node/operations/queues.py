@@ -35,12 +35,6 @@ class TopicReader:
     def bounds(self, queue_id: int) -> tuple[int, int]:
         return self._reads.bounds(self._topic, queue_id)
 
-    async def count_messages(self, queue_ids: range) -> int:
-        total = 0
-        async for part in self.pace.slices(queue_ids):
-            total += sum(end - first for first, end in map(self.bounds, part))
-        return total
-
     async def read(self, queue_id: int, queue_offset: int, count: int) -> list[tuple[Record, bytes]]:
         """Each with its stored bytes, stand-ins too. Empty if the queue does not hold that offset."""
         pulled = await self._reads.read(self._topic, queue_id, queue_offset, count, READ_BYTES, None, True)

@@ -19,6 +19,7 @@ class TopicSummary(ClusterResult):
     system: bool
     messages: int
     replica_groups: list[str]
+    served_queues: int = 0  # The read queues, and any others that take sends or keep messages.
 
 
 class TopicPage(ClusterResult):
@@ -26,7 +27,7 @@ class TopicPage(ClusterResult):
     next: str | None
 
 
-class TopicDetail(TopicSummary):
+class TopicDetail(TopicSummary, kw_only=True):
     groups: list[str]
 
 
@@ -40,6 +41,7 @@ class TopicDeletion(Struct):
     name: str
     messages: int
     groups: list[str]
+    waiting_messages: int = 0  # Those of `messages` that are timers, retries or half messages.
 
 
 class QueueRow(Struct):

@@ -1,12 +1,12 @@
 """List, create, change and delete topics, for operators."""
 
 from msgspec import UNSET
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from kerolox.node.broker.errors import Conflict, quoted
 from kerolox.node.broker.pace import Pace
 from kerolox.node.broker.topic_marks import TOPICS
-from kerolox.node.broker.topics import Topic, plain_topic
+from kerolox.node.broker.topics import Topic, plain_topic, settings_of_topic
 from kerolox.node.operations import requests, results
 from kerolox.node.operations.context import Context
 from kerolox.node.operations.paging import from_cursor, page_by_name, to_cursor
@@ -26,12 +26,13 @@ class Topics:
 
         async def rows_of(name: str) -> list[results.TopicSummary]:
             is_listed = request.system or not self._is_system(name)
-            return [await self._summary(name, topics[name], pace)] if is_listed else []
+            await pace.step(queue_count(topics[name]) if is_listed else 1)
+            return [self._summary(name, topics[name])] if is_listed else []
 
         return results.TopicPage(*await page_by_name(topics, request, pace, rows_of))
 
     async def show(self, request: requests.ShowTopic, pace: Pace) -> results.TopicDetail:
-        summary = await self._summary(request.topic, self._context.topic(request.topic), pace)
+        summary = self._summary(request.topic, self._context.topic(request.topic))
         return results.TopicDetail(**asdict(summary), groups=await self._known.readers(request.topic, pace))
 
     async def queues(self, request: requests.ListQueues, pace: Pace) -> results.QueuePage:
@@ -56,49 +57,53 @@ class Topics:
             raise Conflict("topic_exists", cause, "Change it instead, or choose another name")
         if not request.dry_run:
             context.appender.change(changes)
-        return self._describe(request.name, topic, request.name.startswith(RETRY_PREFIX), 0)
+        return replace(self._summary(request.name, topic), system=request.name.startswith(RETRY_PREFIX))
 
     async def change(self, request: requests.ChangeTopic, pace: Pace) -> results.TopicChange:
         context, name = self._context, request.topic
-        reader = context.reader(name, pace)
-        while True:
-            old = context.topic(name)
-            new = _changed(old, request)
-            before, after = await self._summary(name, old, pace), await self._summary(name, new, pace)
-            hidden = await reader.count_messages(range(new["readQueueNums"], queue_count(old)))
-            if context.topic(name) == old:  # Or a change made while we counted would be undone.
-                changes = self._catalog.put(context.state, name, new, context.host.wall_ms(), ordered=True)
-                if not request.dry_run:
-                    context.appender.change(changes)
-                return results.TopicChange(before, after, hidden)
+        old = context.topic(name)
+        new = _changed(old, request)
+        changes = self._catalog.put(context.state, name, new, context.host.wall_ms(), ordered=True)
+        before, after = self._summary(name, old), self._summary(name, self._catalog.in_use(name, new, ()))
+        if not request.dry_run:
+            context.appender.change(changes)
+        return results.TopicChange(before, after, before.messages if before.readable > after.readable else 0)
 
     async def delete(self, request: requests.DeleteTopic, pace: Pace) -> results.TopicDeletion:
+        """It counts in the same turn as it deletes, and by the books that the deletion clears."""
         context, name = self._context, request.topic
-        summary = await self._summary(name, context.topic(name), pace)
-        result = results.TopicDeletion(name, summary.messages, await self._known.readers(name, pace))
+        groups = await self._known.readers(name, pace)
+        kept, waiting = (
+            self._summary(name, context.topic(name)).messages,
+            context.store.parked.count_for(name),
+        )
         changes = self._catalog.delete(context.state, name, context.host.wall_ms())
         if not request.dry_run:
             context.appender.change(changes)
             context.offsets.forget_topic(name)
-        return result
-
-    async def _summary(self, name: str, topic: Topic, pace: Pace) -> results.TopicSummary:
-        messages = await self._context.reader(name, pace).count_messages(range(queue_count(topic)))
-        return self._describe(name, topic, self._is_system(name), messages)
+        return results.TopicDeletion(name, kept + waiting, groups, waiting)
 
     def _is_system(self, name: str) -> bool:
         return name.startswith(RETRY_PREFIX) or name not in self._context.state.table(TOPICS)
 
-    def _describe(self, name: str, topic: Topic, system: bool, messages: int) -> results.TopicSummary:
-        queues = topic["readQueueNums"], topic["writeQueueNums"]
-        permits = bool(topic["perm"] & PERM_READ), bool(topic["perm"] & PERM_WRITE)
-        return results.TopicSummary(name, *queues, *permits, system, messages, [self._context.replica_group])
+    def _summary(self, name: str, topic: Topic) -> results.TopicSummary:
+        return results.TopicSummary(
+            name=name,
+            read_queues=settings_of_topic(topic)["readQueueNums"],
+            write_queues=topic["writeQueueNums"],
+            readable=bool(topic["perm"] & PERM_READ),
+            writable=bool(topic["perm"] & PERM_WRITE),
+            system=self._is_system(name),
+            messages=sum(self._context.store.kept_messages(name).values()),
+            replica_groups=[self._context.replica_group],
+            served_queues=queue_count(topic),
+        )
 
 
 def _changed(topic: Topic, request: requests.CreateTopic | requests.ChangeTopic) -> Topic:
-    new = topic.copy()
-    new["readQueueNums"] = request.read_queues or request.queues or topic["readQueueNums"]
-    new["writeQueueNums"] = request.write_queues or request.queues or topic["writeQueueNums"]
+    new = settings_of_topic(topic)
+    new["readQueueNums"] = request.read_queues or request.queues or new["readQueueNums"]
+    new["writeQueueNums"] = request.write_queues or request.queues or new["writeQueueNums"]
     for bit, wanted in ((PERM_READ, request.readable), (PERM_WRITE, request.writable)):
         if wanted is not UNSET:
             new["perm"] = new["perm"] | bit if wanted else new["perm"] & ~bit

@@ -33,6 +33,7 @@ from kerolox.node.remoting.codec import (
 from kerolox.node.remoting.quirks import WANTS_WHOLE_HEARTBEATS, enum_name, leaves_in_silence
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
+from kerolox.protocol.signature import ACCESS_KEY
 
 MAX_HEARTBEAT_BYTES = 2 * 1024 * 1024
 MAX_LOCK_REQUEST_BYTES = 8 * 1024 * 1024
@@ -85,6 +86,11 @@ class _Locks(Struct, rename="camel"):
     mq_set: list[_Queue] = []
 
 
+def _user(frame: Command) -> str:
+    """The node that the client reached has checked it."""
+    return frame.fields.get(ACCESS_KEY, "")[:MAX_CLIENT_ID_LENGTH]
+
+
 def read_heartbeat(frame: Command) -> Heartbeat:
     given = read_json(frame.body, _Heartbeat, "the heartbeat", MAX_HEARTBEAT_BYTES, "bad_heartbeat")
     consumers = {each.group_name: each.typed() for each in given.consumer_data_set or ()}
@@ -97,6 +103,7 @@ def read_heartbeat(frame: Command) -> Heartbeat:
         frame.language,
         frame.version,
         frame.fields.get(WRITER),
+        _user(frame),
         keeps_subscriptions=bool(given.without_sub),
         ends_the_rest=leaves_in_silence(frame),
     )
@@ -113,7 +120,7 @@ def _lock_reader(kind: type[LockRequest[Any]]) -> Callable[[Command], LockReques
     def read(frame: Command) -> LockRequest[Any]:
         given = read_json(frame.body, _Locks, "the request to lock or unlock", MAX_LOCK_REQUEST_BYTES)
         queues = [MessageQueue(each.topic, each.queue_id, each.broker_name) for each in given.mq_set]
-        return kind(given.consumer_group, given.client_id, queues)
+        return kind(given.consumer_group, given.client_id, queues, _user(frame))
 
     return read
 
@@ -127,7 +134,7 @@ CODECS: dict[int, Codec] = {
     RequestCode.HEART_BEAT: Codec(
         Heartbeat, read_heartbeat, lambda _, frame: ok(frame, **WANTS_WHOLE_HEARTBEATS), WRITER
     ),
-    RequestCode.UNREGISTER_CLIENT: codec(Unregister, client_id="clientID"),
+    RequestCode.UNREGISTER_CLIENT: codec(Unregister, client_id="clientID", user=_user),
     RequestCode.GET_CONSUMER_LIST_BY_GROUP: codec(
         ListMembers, json_answer("consumerIdList"), group="consumerGroup"
     ),

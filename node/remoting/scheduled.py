@@ -5,8 +5,8 @@ from typing import Any
 from kerolox.node.broker.errors import Invalid, quoted
 from kerolox.node.broker.recalls import Recall
 from kerolox.node.broker.retries import SendBack
-from kerolox.node.broker.topics import HALF_TOPIC
 from kerolox.node.broker.transactions import CheckTransaction, EndTransaction
+from kerolox.node.config.internal_topics import HALF_TOPIC
 from kerolox.node.config.rights import READER, WRITER
 from kerolox.node.remoting.codec import Codec, PushCodec, codec, ok
 from kerolox.protocol.codes import RequestCode

@@ -8,7 +8,7 @@ from msgspec import Struct, defstruct, to_builtins
 from msgspec.structs import fields as attributes_of
 
 from kerolox.node.broker.call import Int32, Int64
-from kerolox.node.broker.errors import Refusal, as_refusal
+from kerolox.node.broker.errors import Refusal, as_refusal, no_namespaces
 from kerolox.node.broker.sends import Receipt, Send
 from kerolox.node.remoting.codec import header
 from kerolox.protocol.codes import RequestCode
@@ -52,6 +52,7 @@ class _Header(Struct, gc=False, rename="camel"):
     default_topic_queue_nums: Int64 = 4
     producer_group: str = ""
     max_reconsume_times: Int64 = -1
+    ns: str = ""
 
 
 _same = [(a.name, a.type) if a.required else (a.name, a.type, a.default) for a in attributes_of(_Header)]
@@ -133,6 +134,8 @@ def shed(frames: list[Command]) -> None:
 def read_send(frame: Command, compact: bool | None = None) -> Send:
     """A header may hold both spellings, and only that of the frame's code counts."""
     given = (_read_compact if (frame.code != _LONG if compact is None else compact) else _read_long)(frame)
+    if given.ns:
+        raise no_namespaces(given.ns)
     return Send(
         given.topic,
         given.queue_id,

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar, cast
 from msgspec.structs import replace
 
 from kerolox.node.broker.call import ANSWER_WITHIN_S, Call, Push, Request
-from kerolox.node.broker.errors import Refusal, as_refusal, not_served
+from kerolox.node.broker.errors import Refusal, as_refusal, no_namespaces, not_served
 from kerolox.node.broker.sends import Send, SendMessages
 from kerolox.node.broker.subscriptions import Heartbeat
 from kerolox.node.cluster.channel import Channel, NodeHandlers
@@ -34,7 +34,7 @@ from kerolox.node.remoting.sends import (
     take_sends,
 )
 from kerolox.protocol.address import Address
-from kerolox.protocol.codes import ERROR
+from kerolox.protocol.codes import ERROR, RequestCode
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.frames import ONE_WAY, RESPONSE, Command, FrameReader
 
@@ -43,6 +43,8 @@ log = logging.getLogger("kerolox.node")
 MAX_OUTPUT_BYTES = 256 * 1024  # Gathered for one write.
 MIN_UNCOPIED_BYTES = 4096  # Pieces that are smaller on average cost less to join than to write apart.
 MAX_PARTIAL_BYTES = 512 * 1024 * 1024  # Of frames that have begun to arrive, on all connections together.
+
+_ROUTE = int(RequestCode.GET_ROUTEINFO_BY_TOPIC)
 
 A = TypeVar("A")
 
@@ -294,6 +296,9 @@ class Session(Channel):
             codec = OPERATIONS.get(frame.fields.get(OPERATION, ""))
         read, rights = (codec.read, codec.rights) if codec else (_not_served, None)
         try:
+            # Stock producers hide why a route was refused, so they get theirs, and hear of it as they send.
+            if frame.fields.get("ns") and frame.code != _ROUTE:
+                raise no_namespaces(frame.fields["ns"])
             request = guard.admit(frame, read, rights, self) if guard else read(frame)
         except Exception as error:
             self.refuse(frame, as_refusal(error), codec is not None and codec.kind.writes is True)

@@ -7,7 +7,7 @@ import msgspec
 
 from kerolox.node.broker.topic_feed import FetchProfiles, FetchTopics, TopicUpdate
 from kerolox.node.broker.topic_requests import DropTopic, GetAllTopics, GetTopic, PutTopic
-from kerolox.node.broker.topics import Topic
+from kerolox.node.broker.topics import Topic, settings_of_topic
 from kerolox.node.cluster.name_server import Brokers, GetBrokers, GetRoute, GetTopicNames, Route
 from kerolox.node.remoting.codec import (
     OPERATE,
@@ -29,7 +29,7 @@ _FETCH_PROFILES = "habits"  # Its name in release 1.
 
 
 def _described(name: str, topic: Topic) -> dict[str, Any]:
-    return {"topicName": name, **topic, "attributes": {}}
+    return {"topicName": name, "attributes": {}, **settings_of_topic(topic)}
 
 
 def _all_topics(result: tuple[Mapping[str, Topic], dict[str, int]], frame: Command) -> Command:

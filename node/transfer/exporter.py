@@ -14,7 +14,8 @@ from time import time
 
 from kerolox.node.broker.due_times import DELAY, TIMER_DUE
 from kerolox.node.broker.topic_marks import TOPICS
-from kerolox.node.broker.topics import HALF_TOPIC, OUTCOME_TOPIC, SCHEDULE_TOPIC, TIMER_TOPIC, Catalog, Topic
+from kerolox.node.broker.topics import Catalog, Topic
+from kerolox.node.config.internal_topics import HALF_TOPIC, OUTCOME_TOPIC, SCHEDULE_TOPIC, TIMER_TOPIC
 from kerolox.node.transfer.new_log import NewLog
 from kerolox.node.transfer.records import renumbered
 from kerolox.node.transfer.rocketmq_files import (

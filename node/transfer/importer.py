@@ -52,11 +52,14 @@ class Imported:
     notes: list[str]
 
 
-def import_store(source: Path, target: Path, progress: Progress, *, skip_damage: bool = False) -> Imported:
+def import_store(
+    source: Path, target: Path, progress: Progress, *, skip_damage: bool = False, leave_behind: bool = False
+) -> Imported:
     notes: list[str] = []
     with open_stopped(source) as store:
         _check_layout(store)
         tables, ranges = Tables(source, notes), queue_ranges(store)
+        _consent(tables.left_behind, leave_behind, notes)
         with building(target, source) as work:
             segments, now_ms = store.segments, int(time() * 1000)
             log, survey = NewLog(work, segments.size_bytes, store.start), Survey(segments.size_bytes)
@@ -65,6 +68,7 @@ def import_store(source: Path, target: Path, progress: Progress, *, skip_damage:
             _copy(store, log, survey, notes, progress, skip_damage)
             log.segments.imported_end = log.end
             _settle_queues(store, survey, tables, ranges, log.end)
+            _consent(_messages_left_behind(survey), leave_behind, notes)
             mend(log, survey, progress)
             ends = {key: life.first + life.count for key, life in survey.named_lives().items()}
             state = tables.as_state(ends)
@@ -87,6 +91,21 @@ def import_store(source: Path, target: Path, progress: Progress, *, skip_damage:
         losses=survey.losses,
         notes=notes,
     )
+
+
+def _consent(left_behind: list[str], is_given: bool, notes: list[str]) -> None:
+    if left_behind and not is_given:
+        raise StoreError(
+            f"Kerolox would leave behind {'; '.join(left_behind)}. Nothing was imported. Add --leave-behind "
+            "to import the rest, or drain that broker instead: see docs/migration.md."
+        )
+    notes += [f"Left behind: {each}." for each in left_behind]
+
+
+def _messages_left_behind(survey: Survey) -> list[str]:
+    lives = survey.named_lives().items()
+    has_popped = any(life.count and topic.startswith(_POP_TOPIC_PREFIX) for (topic, _), life in lives)
+    return ["whatever POP consumers have taken and not acknowledged"] if has_popped else []
 
 
 def _check_layout(store: Stopped) -> None:
@@ -192,11 +211,6 @@ def _remarks(survey: Survey, tables: Tables, now_ms: int) -> Iterator[str]:
     ):
         if not (is_system_topic(topic) or topic.startswith(LIGHT_PREFIX)):
             yield f"{topic!r} has messages, but is not in topics.json. Create it to read them."
-    if any(life.count and topic.startswith(_POP_TOPIC_PREFIX) for (topic, _), life in lives.items()):
-        yield (
-            "POP consumers used this broker. Messages that they had taken and not acknowledged will not "
-            "come again."
-        )
     if survey.newest_ms > now_ms + _CLOCK_SLACK_MS:
         yield (
             f"The log has a store time {(survey.newest_ms - now_ms) // 1000:,} s ahead of this clock. New "

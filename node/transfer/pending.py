@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from kerolox.node.broker.due_times import TIMER_DUE
-from kerolox.node.broker.topics import HALF_TOPIC, OUTCOME_TOPIC, SCHEDULE_TOPIC, TIMER_TOPIC
+from kerolox.node.config.internal_topics import HALF_TOPIC, OUTCOME_TOPIC, SCHEDULE_TOPIC, TIMER_TOPIC
 from kerolox.node.transfer.records import NO_HOST
 from kerolox.node.transfer.rocketmq_files import (
     CONFIG_FOLDER,

@@ -30,14 +30,14 @@ T = TypeVar("T")
 class ConfigTable:
     """One member of a file. As in RocketMQ, the .bak stands in for a missing or broken file."""
 
-    def __init__(self, store: Path, name: str, member: str, notes: list[str]) -> None:
+    def __init__(self, store: Path, name: str, member: str, notes: list[str], optional: bool = False) -> None:
         self.path = main = store / CONFIG_FOLDER / name
         self.exists = False
         self.rows: dict[str, Any] = {}
         faults = []
         for path in (main, main.with_name(f"{name}.bak")):
             try:
-                self.rows = _read_member(path, member)
+                self.rows = _read_member(path, member, optional)
             except FileNotFoundError:
                 continue
             except ValueError as error:
@@ -68,7 +68,7 @@ class ConfigTable:
         return StoreError(f"{self.path}: {text}. Mend it, and import again.")
 
 
-def _read_member(path: Path, member: str) -> dict[str, Any]:
+def _read_member(path: Path, member: str, optional: bool) -> dict[str, Any]:
     """Raises ValueError, with the end of a sentence."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"is over {MAX_FILE_BYTES:,} bytes")
@@ -88,7 +88,7 @@ def _read_member(path: Path, member: str) -> dict[str, Any]:
         raise ValueError(f"is not JSON (line {error.lineno}: {error.msg.lower()})") from None
     except RecursionError:
         raise ValueError("is nested too deeply") from None
-    rows = value.get(member) if isinstance(value, dict) else None
+    rows = value.get(member, {} if optional else None) if isinstance(value, dict) else None
     if not isinstance(rows, dict):
         raise ValueError(f"has no object {member!r}")
     return rows

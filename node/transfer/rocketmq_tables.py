@@ -5,10 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from kerolox.node.broker.errors import Refusal
-from kerolox.node.broker.group_settings import DEFAULTS, GROUP_SETTINGS, checked_settings, settings_of
+from kerolox.node.broker.group_settings import (
+    DEFAULTS,
+    GROUP_SETTINGS,
+    checked_settings,
+    not_honoured,
+    settings_of,
+)
 from kerolox.node.broker.known_groups import GROUPS, GroupProfile
+from kerolox.node.broker.topic_attributes import is_honoured
 from kerolox.node.broker.topic_marks import TOPICS
-from kerolox.node.broker.topics import MAX_QUEUES, Catalog, Topic, offset_key, offsets_table, plain_topic
+from kerolox.node.broker.topics import (
+    MAX_QUEUES,
+    Catalog,
+    Topic,
+    offset_key,
+    offsets_table,
+    plain_topic,
+    settings_of_topic,
+)
 from kerolox.node.transfer.rocketmq_files import CONFIG_FOLDER, ConfigTable, write_config
 from kerolox.protocol.flags import PERM_INHERIT
 from kerolox.protocol.limits import REPLY_SUFFIX, group_name_fault, topic_name_fault
@@ -39,6 +54,7 @@ class Tables:
 
     def __init__(self, store: Path, notes: list[str]) -> None:
         self._notes = notes
+        self.left_behind: list[str] = []  # What the store asks for, and Kerolox would not do.
         self.topics = self._read_topics(store)
         self.groups = self._read_groups(store)
         self.offsets = self._read_offsets(store)
@@ -51,6 +67,10 @@ class Tables:
             name.removeprefix(_NAMES_THE_BROKER) for name in self.topics if name.startswith(_NAMES_THE_BROKER)
         )
         self.broker_name = next(names, None)
+        forbidden = ConfigTable(store, "subscriptionGroup.json", "forbiddenTable", [], optional=True)
+        self.left_behind += [
+            f"the topics forbidden to {name!r}" for name, row in forbidden.objects() if any(row.values())
+        ]
 
     def as_state(self, ends: Mapping[QueueKey, int]) -> State:
         """`ends` has each queue's next offset."""
@@ -109,10 +129,11 @@ class Tables:
             if not all(0 <= fields[key] <= MAX_QUEUES for key in ("readQueueNums", "writeQueueNums")):  # type: ignore[operator]
                 raise table.fault(f"{name!r} must have 0 to {MAX_QUEUES:,} queues")
             topics[name] = Topic(**fields)  # type: ignore[typeddict-item]
-            if "COMPACTION" in str(given.get("attributes")):
-                self._notes.append(
-                    f"{name!r} was compacted. Only its messages in the log were imported, and they expire."
-                )
+            attributes = table.checked(f"attributes of {name!r}", given.get("attributes") or {}, dict)
+            if kept := {key: value for key, value in attributes.items() if is_honoured(key, value)}:
+                topics[name]["attributes"] = kept
+            for key in () if is_system_topic(name) else sorted(attributes.keys() - kept.keys()):
+                self.left_behind.append(f"{key}={attributes[key]} of the topic {name!r}")
         return topics
 
     def _read_groups(self, store: Path) -> dict[str, Any]:
@@ -123,8 +144,13 @@ class Tables:
                 key: table.checked(f"{key} of {name!r}", given.get(key, default), type(default))
                 for key, default in DEFAULTS.items()
             }
-            try:  # RocketMQ takes -1 for the default.
-                groups[name] = checked_settings({key: value for key, value in fields.items() if value != -1})
+            fields = {key: value for key, value in (given | fields).items() if value != -1}  # The default.
+            for key in not_honoured(fields):
+                del fields[key]
+                if not _is_system_group(name):
+                    self.left_behind.append(f"{key} of the group {name!r}")
+            try:
+                groups[name] = checked_settings(fields)
             except Refusal as refusal:
                 raise table.fault(f"in {name!r}, {refusal.cause}") from None
         return groups
@@ -157,6 +183,11 @@ def offsets_of(state: State) -> Offsets:
     return offsets
 
 
+def _for_export(topic: Topic) -> Topic:
+    """RocketMQ serves only the queues that it is told to."""
+    return settings_of_topic(topic) | {"readQueueNums": topic["readQueueNums"]}
+
+
 def write_tables(store: Path, state: State, topics: Mapping[str, Topic], offsets: Offsets) -> int:
     """Return the number of groups."""
     by_name: dict[str, dict[str, int]] = {}
@@ -168,7 +199,7 @@ def write_tables(store: Path, state: State, topics: Mapping[str, Topic], offsets
         for name in sorted(names)
         if not _is_system_group(name)
     }
-    table = {name: {"topicName": name, **topic} for name, topic in topics.items()}
+    table = {name: {"topicName": name, **_for_export(topic)} for name, topic in topics.items()}
     write_config(store, "topics.json", {"topicConfigTable": table})
     write_config(store, "subscriptionGroup.json", {"subscriptionGroupTable": groups})
     write_config(store, "consumerOffset.json", {"offsetTable": by_name})

@@ -73,6 +73,10 @@ class Writer:
     def next_queue_offset(self, topic: str, queue_id: int) -> int:
         return self._next.get(topic, {}).get(queue_id, 0)
 
+    def next_queue_offsets(self, topic: str) -> dict[int, int]:
+        """By queue id."""
+        return {0: self._next_state_offset} if topic == STATE_TOPIC else dict(self._next.get(topic, {}))
+
     def has_light_queue(self, name: str) -> bool:
         return name.startswith(LIGHT_PREFIX) and name in self._next
 

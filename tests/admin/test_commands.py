@@ -25,13 +25,13 @@ def test_a_topic_is_created_listed_shown_changed_and_deleted(aimed):
     assert ["0", "0", "0", "-"] in cells(aimed.output("topic", "show", "life"))
 
     preview = aimed.run("topic", "change", "life", "--queues", "1", "--dry-run")
-    assert "read queues from 2 to 1" in preview.stderr and "hides 1 message" in preview.stderr
+    assert "read queues from 2 to 1" in preview.stderr and "2 queues still read" in preview.stderr
     aimed.output("topic", "change", "life", "--no-writable", "--yes")
     (topic,) = aimed.json_lines("topic", "show", "life")
     assert (topic["writable"], [queue["max_offset"] for queue in topic["queues"]]) == (False, [0, 1])
 
     assert aimed.json_lines("topic", "delete", "life", "--yes") == [
-        {"name": "life", "messages": 1, "groups": []}
+        {"name": "life", "messages": 1, "groups": [], "waiting_messages": 0}
     ]
     assert "no topic" in error_line(aimed.run("topic", "show", "life"))
 

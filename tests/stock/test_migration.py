@@ -12,7 +12,7 @@ from benchmarks import rocketmq as peer
 from benchmarks.broker import call, create_topic, queue_ends, succeeded, wait_for
 from benchmarks.java import class_path
 from benchmarks.rocketmq import run_rocketmq, store_path
-from kerolox.node.broker.topics import OUTCOME_TOPIC
+from kerolox.node.config.internal_topics import OUTCOME_TOPIC
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command

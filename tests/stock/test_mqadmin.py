@@ -88,6 +88,10 @@ def test_a_topic_from_its_creation_to_its_deletion(servers, connect, java, mqadm
     ordered = ("updateTopic", "-b", servers.master, "-t", topic, "-o", "true")
     assert "success" in mqadmin(*ordered, may_fail=servers.differs(kerolox=False, rocketmq=True))
 
+    typed = ("updateTopic", "-b", servers.master, "-t", topic, "-a")
+    assert "success" in mqadmin(*typed, "+message.type=FIFO")
+    assert "success" not in mqadmin(*typed, "+cleanup.policy=COMPACTION", may_fail=True)
+
     assert mqadmin("deleteTopic", "-c", cluster_name, "-t", topic).count("success") == 2
     wait_for("the route to go", lambda: servers.route(topic).code == ResponseCode.TOPIC_NOT_EXIST)
     assert [topic] not in rows(mqadmin("topicList"))

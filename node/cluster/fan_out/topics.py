@@ -61,7 +61,8 @@ async def change(groups: ReplicaGroups, request: requests.ChangeTopic) -> TopicC
 async def delete(groups: ReplicaGroups, request: requests.DeleteTopic) -> TopicDeletion:
     parts = await everywhere(groups, request)
     messages = sum(part.messages for part in parts)
-    return TopicDeletion(request.topic, messages, union(part.groups for part in parts))
+    waiting = sum(part.waiting_messages for part in parts)
+    return TopicDeletion(request.topic, messages, union(part.groups for part in parts), waiting)
 
 
 def _joined(parts: Sequence[TopicSummary]) -> TopicSummary:
@@ -74,4 +75,5 @@ def _joined(parts: Sequence[TopicSummary]) -> TopicSummary:
         system=all(part.system for part in parts),
         messages=sum(part.messages for part in parts),
         replica_groups=union(part.replica_groups for part in parts),
+        served_queues=max(part.served_queues or part.read_queues for part in parts),
     )

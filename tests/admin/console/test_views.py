@@ -162,7 +162,7 @@ def test_a_topic_changes_and_goes_only_after_its_dry_run(console, node):
     console.fill(read_queues="2", write_queues="2")
     expect(console.button("Change")).to_be_disabled()
     page.keyboard.press("Enter")
-    expect(console.dialog).to_contain_text("no longer see 2 messages")
+    expect(console.dialog).to_contain_text("would still read 4 queues")
     console.dialog.get_by_label("Writable").uncheck()
     expect(console.button("Change")).to_be_disabled()
     console.button("Dry run").click()

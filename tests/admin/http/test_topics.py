@@ -23,8 +23,11 @@ async def test_a_topic_is_created_changed_and_deleted_and_a_dry_run_does_nothing
 
     change = await api.do("PATCH", "/v1/topics/t", {"read_queues": 2, "writable": False}, dry_run="true")
     assert change["after"] == change["before"] | {"read_queues": 2, "writable": False}
-    assert change["hidden_messages"] == 2
-    deletion = {"name": "t", "messages": 2, "groups": ["g"]}
+    assert (change["hidden_messages"], change["after"]["served_queues"]) == (0, 3)
+    assert (await api.do("PATCH", "/v1/topics/t", {"readable": False}, dry_run="true"))[
+        "hidden_messages"
+    ] == 2
+    deletion = {"name": "t", "messages": 2, "groups": ["g"], "waiting_messages": 0}
     assert await api.do("DELETE", "/v1/topics/t", dry_run="true") == deletion
     assert await api.get("/v1/topics/t") == change["before"] | {"groups": ["g"]}
 
@@ -34,6 +37,22 @@ async def test_a_topic_is_created_changed_and_deleted_and_a_dry_run_does_nothing
     assert await api.error("DELETE", "/v1/topics/t") == (404, "no_such_topic")
     assert await api.rows("/v1/groups") == []
     assert await api.error("DELETE", "/v1/topics/KEROLOX_STATE") == (409, "system_topic")
+
+
+async def test_a_shrunk_topic_keeps_its_lag_and_its_deletion_counts_all_that_it_destroys(api, wire):
+    await api.create(queues=8)
+    for queue in range(8):
+        await api.send("0123456789", queue=queue)
+    await wire.commit("t", 0)
+    await api.do("PATCH", "/v1/topics/t", {"queues": 2})
+    topic = (await api.do("PATCH", "/v1/topics/t", {"readable": True}))["after"]
+    assert [topic[name] for name in ("read_queues", "served_queues", "messages")] == [2, 8, 80]
+    assert (await api.get("/v1/groups/g"))["lag_messages"] == 80
+    for _ in range(5):
+        await wire.stored("t", properties={"TIMER_DELAY_SEC": "900"})
+    plan = await api.do("DELETE", "/v1/topics/t", dry_run="true")
+    assert (plan["messages"], plan["waiting_messages"]) == (85, 5)
+    assert await api.do("DELETE", "/v1/topics/t") == plan
 
 
 async def test_of_two_that_create_a_topic_at_once_only_one_does(api):

@@ -119,3 +119,19 @@ async def test_past_the_bound_new_locks_are_refused_and_old_ones_renewed(wire, m
     assert await lock(wire, "x", [0, 1]) == [0, 1]
     assert (await wire.ask(RequestCode.LOCK_BATCH_MQ, body("y", [2]))).fields["error"] == "too_many_locks"
     assert await lock(wire, "x", [0, 1]) == [0, 1]
+
+
+async def test_a_topic_counts_as_ordered_for_as_long_as_the_group_that_locked_it_reads_it(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("kerolox.node.broker.topic_upkeep.INTERVAL_S", 0.02)
+    async with running(tmp_path) as cluster:
+        wire, state = await cluster.wire("a"), cluster.nodes["a"].member.mastership.appender.state()
+        await wire.put_topic("t")
+        await wire.commit("t", 0)
+        for group in ("g", "passing"):
+            await lock(wire, "c", [0], group)
+            await unlock(wire, "c", [0], group)
+        await eventually(lambda: state.table("topics")["t"]["orderedGroups"] == ["g"])
+        await wire.ask(RequestCode.DELETE_SUBSCRIPTIONGROUP, groupName="g", cleanOffset="true")
+        await eventually(lambda: "orderedGroups" not in state.table("topics")["t"])

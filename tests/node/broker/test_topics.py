@@ -1,12 +1,18 @@
+import dataclasses
+
 import orjson
 from msgspec.structs import replace
 
+from kerolox.node.broker import topic_upkeep
+from kerolox.node.broker.topic_marks import TOPICS
+from kerolox.node.broker.topics import plain_topic
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.flags import MULTI_TAG
 from kerolox.protocol.record import decode_record
-from tests.node.in_process import GROUP, running
-from tests.node.wire import bodies, command, log_offset
+from kerolox.store import Put
+from tests.node.in_process import GROUP, SMALL_STORE, running
+from tests.node.wire import bodies, command, eventually, log_offset
 
 
 async def route(wire, topic):
@@ -50,15 +56,85 @@ async def test_permissions_are_enforced(wire):
     assert ((await wire.send("t")).code, (await wire.pull("t")).code) == (0, 16)
 
 
-async def test_read_and_write_queue_counts_are_separate(wire):
-    await wire.put_topic("t", read=2, write=3)
-    assert [(await wire.send("t", queue=queue)).code for queue in (2, 3)] == [0, 29]
-    assert [(await wire.pull("t", queue=queue)).code for queue in (1, 2)] == [19, 29]
+async def counts(wire, topic="t"):
+    (queues,) = (await route(wire, topic))["queueDatas"]
+    return queues["readQueueNums"], queues["writeQueueNums"]
+
+
+async def settings(wire, topic="t"):
+    return orjson.loads((await wire.ask(RequestCode.GET_TOPIC_CONFIG, topic=topic)).body)
+
+
+async def test_every_queue_that_takes_sends_is_read(wire):
+    await wire.put_topic("t", read=2, write=4)
+    assert [(await wire.send("t", queue=queue)).code for queue in (3, 4)] == [0, 29]
+    await wire.stored("t", b"timer", queue=3, properties={"TIMER_DELAY_MS": "1"})
+    assert bodies(await wire.pull("t", 1, queue=3, wait_ms=10_000)) == [b"timer"]
+    assert (await counts(wire), (await settings(wire))["readQueueNums"]) == ((4, 4), 2)
+    await wire.put_topic("t", read=6, write=3)
+    assert await counts(wire) == (6, 3)
+
+
+async def test_a_shrunk_topics_queues_are_read_until_their_messages_have_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(topic_upkeep, "INTERVAL_S", 0.02)
+    async with running(tmp_path, store=dataclasses.replace(SMALL_STORE, retention_bytes=2**21)) as cluster:
+        wire = await cluster.wire("a")
+        await wire.put_topic("t", 8, 8)
+        await wire.stored("t", b"left", queue=5)
+        await wire.put_topic("t", 2, 2)
+        assert (await counts(wire), bodies(await wire.pull("t", queue=5))) == ((6, 2), [b"left"])
+
+        async def has_shrunk():
+            await wire.stored("filler", bytes(200_000))
+            return await counts(wire) == (2, 2)
+
+        await eventually(has_shrunk)
+        assert cluster.store("a").queue_range("t", 5) == (1, 1)
+
+
+async def test_queues_that_an_earlier_master_left_unread_are_served_again(lone, wire):
+    await wire.put_topic("t", 8, 8)
+    await wire.stored("t", b"hidden", queue=6)
+    lone.nodes["a"].member.mastership.appender.change([Put(TOPICS, "t", plain_topic(2))])
+    assert (await wire.pull("t", queue=6)).code == 29
+    await lone.stop("a")
+    await lone.start("a")
+    wire = await lone.wire("a")
+
+    async def found():
+        return bodies(await wire.pull("t", queue=6))
+
+    assert await eventually(found) == [b"hidden"]
+
+
+async def test_attributes_are_kept_if_they_are_true_and_refused_if_not(wire):
+    for edits in ("+cleanup.policy=COMPACTION", "+queue.type=BatchCQ", "+reserve.time=72", "+x=1"):
+        refusal = await wire.put_topic("t", attributes=f"+message.type=NORMAL,{edits}")
+        assert (refusal.code, refusal.fields["error"]) == (29, "not_honoured") and edits[1:] in refusal.remark
+    assert (await wire.put_topic("t", attributes="message.type=FIFO")).fields["error"] == "bad_field"
+    assert await route(wire, "t") == 17
+    for edits in ("+message.type=FIFO,+reserve.time=-1", "", "+cleanup.policy=DELETE,-reserve.time"):
+        assert (await wire.put_topic("t", attributes=edits)).code == 0
+    assert (await settings(wire))["attributes"] == {"message.type": "FIFO", "cleanup.policy": "DELETE"}
+
+
+async def test_a_client_in_a_v2_namespace_is_refused(wire):
+    await wire.stored("t", ns="")
+    tenant = {"ns": "shop", "nsd": "true"}
+    assert (await wire.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="t", **tenant)).code == 0
+    for refusal in (
+        await wire.send("t", **tenant),
+        await wire.pull("t", **tenant),
+        await wire.put_topic("t", **tenant),
+        await wire.ask(RequestCode.HEART_BEAT, b'{"clientID":"c"}', **tenant),
+    ):
+        assert (refusal.code, refusal.fields["error"]) == (16, "namespace_not_served")
+    assert len(bodies(await wire.pull("t"))) == 1
 
 
 async def test_impossible_topic_settings_are_refused(wire):
-    for settings in ({"read": 0}, {"write": 10**6}, {"perm": 16}, {"topicFilterType": "ANY"}):
-        assert (await wire.put_topic("t", **settings)).code == 29
+    for given in ({"read": 0}, {"write": 10**6}, {"perm": 16}, {"topicFilterType": "ANY"}):
+        assert (await wire.put_topic("t", **given)).code == 29
     assert await route(wire, "t") == 17
 
 

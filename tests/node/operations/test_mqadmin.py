@@ -147,3 +147,22 @@ async def test_a_request_that_is_not_served_gets_code_3_and_a_remark(wire):
     for code in (25, 309, 400, 200050):
         response = await wire.ask(code)
         assert (response.code, f"does not serve request code {code}" in response.remark) == (3, True)
+
+
+async def test_group_settings_that_would_have_no_effect_are_refused(wire):
+    async def put(**given):
+        body = orjson.dumps({"groupName": "g", **given})
+        return await wire.ask(RequestCode.UPDATE_AND_CREATE_SUBSCRIPTIONGROUP, body)
+
+    assert (
+        await put(groupRetryPolicy={"type": "CUSTOMIZED"}, attributes={}, consumeMessageOrderly=True)
+    ).code == 0
+    for name, value in [
+        ("groupRetryPolicy", {"type": "EXPONENTIAL"}),
+        ("groupRetryPolicy", {"type": "CUSTOMIZED", "customizedRetryPolicy": {"next": [1000]}}),
+        ("attributes", {"+priority.factor": "50"}),
+        ("retryQueueNums", 4),
+        ("brokerId", 1),
+    ]:
+        refusal = await put(**{name: value})
+        assert (refusal.code, refusal.fields["error"]) == (29, "not_honoured") and name in refusal.remark

@@ -412,3 +412,30 @@ def test_two_imports_of_one_store_are_not_taken_for_replicas(old, make_kerolox_c
     cluster.start(name, wait=False)
     assert cluster.wait_for_exit(name) == 1
     assert "empty data directory" in cluster[name].log()
+
+
+def test_what_would_be_left_behind_stops_an_import_until_it_is_allowed(old, data):
+    old.put()
+    old.topics["T"]["attributes"] = {"cleanup.policy": "COMPACTION", "message.type": "FIFO"}
+    old.save_topics()
+    old.config(
+        "subscriptionGroup.json",
+        '{"forbiddenTable":{"h":{"T":4}},"subscriptionGroupTable":'
+        '{"g":{"retryMaxTimes":3,"groupRetryPolicy":{"type":"EXPONENTIAL"}}}}',
+    )
+    losses = (
+        "cleanup.policy=COMPACTION of the topic 'T'",
+        "groupRetryPolicy of the group 'g'",
+        "forbidden to 'h'",
+    )
+    line = refusal("import", old.path, data)
+    assert all(loss in line for loss in losses) and not data.exists()
+    notes = " ".join(imported(old, data, "--leave-behind")["notes"])
+    assert all(loss in notes for loss in losses)
+    assert table(data, "topics")["T"]["attributes"] == {"message.type": "FIFO"}
+    assert table(data, "group_settings")["g"]["retryMaxTimes"] == 3
+
+
+def test_messages_that_pop_consumers_may_hold_stop_an_import(old, data):
+    old.put("rmq_sys_REVIVE_LOG_demo")
+    assert "POP consumers" in refusal("import", old.path, data) and not data.exists()

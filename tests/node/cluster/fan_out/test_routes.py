@@ -7,6 +7,7 @@ from kerolox.node.broker.topic_marks import MARKS, TOPICS, Mark, mark_of, offer
 from kerolox.node.broker.topics import plain_topic
 from kerolox.protocol.codes import ERROR, RequestCode, ResponseCode
 from kerolox.store import Delete, State
+from tests.node.broker.test_locks import lock, unlock
 from tests.node.cluster.fan_out.support import PATIENCE_S, A, B, shards
 from tests.node.wire import bodies, eventually, log_offset
 
@@ -57,6 +58,21 @@ async def test_rocketmqs_requests_change_and_delete_in_one_group_and_the_api_in_
     assert (await a.ask(RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="t")).code == ResponseCode.TOPIC_NOT_EXIST
     await b.stored("t")
     assert await two.queues("a", "t") == {A: 4, B: 4}
+
+
+async def test_a_topic_that_is_read_in_order_keeps_every_address_while_a_group_is_out(two):
+    a, b = await two.wire("a"), await two.wire("b")
+    await a.put_topic("fifo", attributes="+message.type=FIFO")
+    for name in ("t", "plain"):
+        await two.api["a"].create(name, 2)
+    await b.commit("t", 0)
+    assert await lock(b, "reader", [0]) == [0]
+    await unlock(b, "reader", [0])
+    await b.put_topic("t", 2, 2)
+    await two.route("a", "t")
+    await two.take_out("b")
+    listed = {name: (await two.route("a", name)).masters[B] is not None for name in ("t", "fifo", "plain")}
+    assert listed == {"t": True, "fifo": True, "plain": False}
 
 
 async def test_a_group_that_is_out_keeps_its_queues_and_catches_up(two):

@@ -1,0 +1,92 @@
+"""A client id counts only for the user who announces it, and `*` opens no internal topic."""
+
+import orjson
+import pytest
+
+from kerolox.client.connection import Connection
+from kerolox.client.security import Security
+from kerolox.node.config.rights import Rights
+from kerolox.protocol.address import Address
+from kerolox.protocol.codes import RequestCode
+from tests.access.support import SECRETS
+from tests.node.broker.test_locks import lock, unlock
+from tests.node.wire import Wire, log_offset
+
+
+@pytest.fixture
+async def connect(guarded):
+    """Through a slave. The client takes every reply."""
+    address, wires = Address.parse(guarded[guarded.slaves()[0]].client), []
+
+    async def connect(user, client_id=None):
+        wire = Wire(await Connection.open(address, security=Security(user, SECRETS[user].encode())))
+        wires.append(wire)
+
+        def take(request):
+            if request.code == RequestCode.PUSH_REPLY_MESSAGE_TO_CLIENT:
+                wire.notices.append(request.body)
+                wire.connection._write(request.reply(0).encode())
+
+        wire.connection.on_request = take
+        if client_id:
+            beat = orjson.dumps({"clientID": client_id, "producerDataSet": [{"groupName": "p"}]})
+            assert (await wire.ask(RequestCode.HEART_BEAT, beat)).code == 0
+        return wire
+
+    yield connect
+    for wire in wires:
+        wire.connection.close()
+
+
+async def reply(wire, properties):
+    brokers = await wire.ask(
+        RequestCode.GET_ROUTEINFO_BY_TOPIC, topic="TBW102", acceptStandardJsonOnly="true"
+    )
+    topic = orjson.loads(brokers.body)["brokerDatas"][0]["cluster"] + "_REPLY_TOPIC"
+    return await wire.send(topic, b"pong", properties=properties, code=RequestCode.SEND_REPLY_MESSAGE_V2)
+
+
+async def test_a_reply_goes_to_the_user_who_asked_though_another_had_the_id_first(connect):
+    other, asker, root = await connect("nobody", "one"), await connect("shop", "one"), await connect("root")
+    request = {"REPLY_TO_CLIENT": "one", "CORRELATION_ID": "7"}
+    await asker.stored("orders", properties=request)
+    assert (await reply(root, request)).code == 0
+    await asker.ask(RequestCode.UNREGISTER_CLIENT, clientID="one", producerGroup="p")
+    assert (await reply(root, request)).fields["error"] == "no_requester"
+    assert (asker.notices, other.notices) == ([b"pong"], [])
+
+
+async def test_another_user_neither_takes_over_nor_unregisters_a_client_id(connect):
+    asker, other, root = await connect("shop", "two"), await connect("nobody", "two"), await connect("root")
+    request = {"REPLY_TO_CLIENT": "two", "CORRELATION_ID": "never seen"}
+    assert (await reply(root, request)).code == 0
+    await other.ask(RequestCode.UNREGISTER_CLIENT, clientID="two", producerGroup="p")
+    assert (await reply(root, request)).code == 0
+    assert (asker.notices, other.notices) == ([b"pong"] * 2, [])
+
+
+async def test_locks_and_membership_stay_with_their_user(connect):
+    shop, root = await connect("shop"), await connect("root")
+    await shop.stored("orders")
+    await shop.heartbeat("three", "orders", group="billing-apart")
+    await root.ask(RequestCode.UNREGISTER_CLIENT, clientID="three", consumerGroup="billing-apart")
+    assert await shop.members("billing-apart") == ["three"]
+    queue = ("three", [0], "billing-apart", "orders")
+    assert await lock(shop, *queue) == [0]
+    await unlock(root, *queue)
+    assert (await lock(root, *queue), await lock(shop, *queue)) == ([], [0])
+
+
+async def test_only_its_name_opens_an_internal_topic(connect):
+    root = await connect("root")
+    for topic in (
+        "KEROLOX_STATE",
+        "KEROLOX_PARKED",
+        "RMQ_SYS_TRANS_HALF_TOPIC",
+        "TRANS_CHECK_MAX_TIME_TOPIC",
+    ):
+        assert (await root.pull(topic)).fields["error"] == "access_denied"
+        assert Rights([topic], [], [], []).may_read(topic)
+    timer = log_offset(await root.stored("payroll", properties={"TIMER_DELAY_SEC": "900"}))
+    found = [await root.ask(RequestCode.VIEW_MESSAGE_BY_ID, offset=offset) for offset in (timer, 0)]
+    assert [each.code for each in found] == [0, 16]
