@@ -15,13 +15,10 @@ MAX_DESCRIPTORS = 2**20
 
 
 def tune_process() -> "asyncio.Runner":
-    """Call this before numpy is imported."""
     import asyncio
 
     import uvloop
 
-    # We do no linear algebra, and BLAS would start a thread with its own buffers for every core.
-    os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     _raise_descriptor_limit()
     # A batch allocates thousands of objects and frees them all; collecting in the midst finds nothing.
     gc.set_threshold(50_000, 20, 100)

@@ -214,12 +214,6 @@ def checksum_holds(record: bytes) -> bool:
     return cursor.move_to(0) and cursor.size == len(record) and cursor.checksum_holds()
 
 
-def checksum_pair(crc: int) -> bytes:
-    output = Builder()
-    _add_checksum(output, crc)
-    return output.take()
-
-
 def revised(record: bytes, queue_offset: int, sys_flag: int, body: bytes, properties: bytes) -> bytes:
     """A whole record with other values of the same sizes. It has a right checksum if it had one."""
     old, output = RecordCursor(record), Builder()

@@ -138,18 +138,18 @@ def test_a_node_that_waits_for_its_peers_says_so(shell):
 
 
 @linux_only
-def test_a_server_raises_its_descriptor_limit_and_starts_no_blas_threads():
+def test_a_server_raises_its_descriptor_limit_and_loads_no_numpy():
     script = (
-        "import json, os, resource\n"
+        "import json, resource, sys\n"
         "hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]\n"
         "resource.setrlimit(resource.RLIMIT_NOFILE, (256, min(hard, 4096)))\n"
         "import kerolox.admin.cli.serve as serve; serve.tune_process()\n"
-        "import kerolox.admin.server, numpy\n"
-        "print(json.dumps([*resource.getrlimit(resource.RLIMIT_NOFILE), len(os.listdir('/proc/self/task'))]))"
+        "import kerolox.admin.server\n"
+        "print(json.dumps([*resource.getrlimit(resource.RLIMIT_NOFILE), 'numpy' in sys.modules]))"
     )
-    soft, hard, threads = json.loads(subprocess.check_output([sys.executable, "-c", script]))
+    soft, hard, has_numpy = json.loads(subprocess.check_output([sys.executable, "-c", script]))
     assert soft == hard > 256
-    assert threads == 1
+    assert not has_numpy
 
 
 def test_progress_shows_the_start_and_the_end_without_flooding(caplog):

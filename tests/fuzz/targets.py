@@ -20,7 +20,7 @@ from kerolox.protocol.frames import Command, FrameReader
 from kerolox.protocol.hashing import key_hash
 from kerolox.protocol.properties import decode_properties
 from kerolox.protocol.record import Record, decode_record, decode_records, encode_record
-from kerolox.protocol.record_layout import CHECKSUM_BYTES, checksum_pair, encode_blank
+from kerolox.protocol.record_layout import CHECKSUM_BYTES, encode_blank
 from kerolox.protocol.sql import SqlError, SqlFilter
 from kerolox.replication.controller.gossip import Gossip, Standing
 from kerolox.replication.controller.raft import messages as raft
@@ -39,6 +39,10 @@ from kerolox.store.views.queue_entries import ENTRY, encode_entry
 from kerolox.store.views.scan import KEY, Scanner
 
 SEGMENT_BYTES = 4096
+
+
+def checksum_pair(crc):
+    return b"__CRC32#\x01%b\x02" % (b"%010d" % (crc & 0x7FFFFFFF))[::-1]
 
 
 def check_record(data):

@@ -22,11 +22,11 @@ from kerolox.protocol.record_layout import (
     RecordBuilder,
     RecordCursor,
     checksum_holds,
-    checksum_pair,
     encode_blank,
     revised,
     without_checksum,
 )
+from tests.fuzz.targets import checksum_pair
 
 V4, V6 = Address("10.0.0.1", 10911).pack(), Address("2001:db8::1", 10911).pack()
 INT32, OFFSETS = st.integers(-(2**31), 2**31 - 1), st.integers(0, 2**63 - 1)
@@ -66,8 +66,13 @@ def laid_out(*, topic=b"T", body=b"hello", properties=b"", magic=0xDAA320A7, bor
 
 
 def test_the_checksums_ten_digits_are_masked_and_written_lowest_first():
+    crcs = []
+    for number in range(64):
+        record = encode_record(b"T", 3, number, 4096, -1, 0, 1000, V4, 2000, V4, 2, b"hello", b"")
+        crcs.append(zlib.crc32(record[:-20]))
+        assert record[-20:] == checksum_pair(crcs[-1])
+    assert any(crc >= 2**31 for crc in crcs) and any(crc % 2**31 < 10**9 for crc in crcs)
     assert checksum_pair(123456789) == b"__CRC32#\x019876543210\x02"
-    assert checksum_pair(0xFFFFFFFF) == b"__CRC32#\x017463847412\x02"
 
 
 @pytest.mark.parametrize(
