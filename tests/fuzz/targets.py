@@ -27,7 +27,7 @@ from kerolox.replication.controller.raft import messages as raft
 from kerolox.replication.controller.state import ClusterState, Election, GroupState, Proposal, Report
 from kerolox.replication.ha import messages as stream
 from kerolox.replication.ha.epochs import Epoch, LogShape, plan_alignment
-from kerolox.store import State, StoreError
+from kerolox.store import State, StoreError, StoreSettings
 from kerolox.store.host import Host
 from kerolox.store.log.chunks import VOID, heads, intact_prefix
 from kerolox.store.log.segments import Segments
@@ -145,7 +145,15 @@ async def _store_sends(inbox):
     )
     catalog = SimpleNamespace(stored=lambda state, name: plain_topic(2))
     scheduled = SimpleNamespace(plan=_refuse)
-    sends = Sends(SimpleNamespace(full_slaves=[]), appender, catalog, scheduled, "c", bytes(8), Host())
+    sends = Sends(
+        SimpleNamespace(full_slaves=[], store=SimpleNamespace(settings=StoreSettings())),
+        appender,
+        catalog,
+        scheduled,
+        "c",
+        bytes(8),
+        Host(),
+    )
     if not inbox:
         return
     frames, run = take_sends(inbox, read_send, nothing)
