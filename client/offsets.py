@@ -81,7 +81,8 @@ class Offsets:
     async def _begin(self, cursor: Cursor, start: Start) -> None:
         """The place is found first: if another member has begun by then, its earlier place stands."""
         feed = self._feed
-        offset = await feed.reader.offset_at(cursor, start, feed.session.deadline())
+        # Kerolox gives the end as it was when the group subscribed, which may be before the queue existed.
+        offset = await feed.reader.offset_at(cursor, start, feed.session.deadline(), startOf=feed.group)
         if await self._query(cursor) is None:
             await self._store(cursor, offset, feed.session.deadline())
 

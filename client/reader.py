@@ -43,7 +43,7 @@ class Reader:
         fields.update(consumerGroup=self._group, topic=cursor.topic, queueId=queue.id, bname=queue.group)
         return Command(code, {name: str(value) for name, value in fields.items()})
 
-    async def offset_at(self, cursor: Cursor, place: Start, deadline: float) -> int:
+    async def offset_at(self, cursor: Cursor, place: Start, deadline: float, **more: str) -> int:
         if isinstance(place, str):
             request = self.request(
                 RequestCode.GET_MAX_OFFSET if place == "latest" else RequestCode.GET_MIN_OFFSET, cursor
@@ -52,6 +52,7 @@ class Reader:
             request = self.request(
                 RequestCode.SEARCH_OFFSET_BY_TIMESTAMP, cursor, timestamp=max(0, epoch_ms(place, "a time"))
             )
+        request.fields.update(more)
         action = f"find where to start in {cursor.topic!r}"
         response = await self._masters.insist(cursor.topic, cursor.queue.group, request, action, deadline)
         return number_in(response, "offset")

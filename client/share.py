@@ -7,6 +7,7 @@ committed. Without them, a message can be delivered twice while a queue changes 
 import asyncio
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 from kerolox.client.connection import DEAD_AFTER_S
@@ -15,7 +16,7 @@ from kerolox.client.locks import Locks
 from kerolox.client.membership import Membership
 from kerolox.client.offsets import Offsets
 from kerolox.client.prefetch import Cursor
-from kerolox.client.routes import Route, share_of
+from kerolox.client.routes import CLUSTER, Route, share_of
 from kerolox.client.tail import take_every_queue
 from kerolox.client.tasks import finish_all, now
 from kerolox.protocol.errors import KeroloxError
@@ -80,6 +81,10 @@ class Share:
         if routes:
             await self._membership.join(routes)
             members = await self._membership.members()
+        elif feed.start_rule == "latest":  # The group subscribes now, though its topics do not exist yet.
+            with suppress(KeroloxError):
+                if cluster := await feed.session.directory.route(CLUSTER, now() + DEAD_AFTER_S):
+                    await self._membership.join({CLUSTER: cluster})
         subscribed = [topic for topic in routes if await self._offsets.subscribe(topic)]
         share = dict.fromkeys(
             (topic, queue)

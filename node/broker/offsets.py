@@ -48,6 +48,8 @@ class ReadOffset(OffsetRequest[int], Read[int]):
 class QueueEnd(QueueRead[int]):
     """Whoever asks this to start a group there gets the end as it was when the group subscribed."""
 
+    start_of: str = ""  # The group, if the client says so. Stock clients do not.
+
 
 class CommitOffset(OffsetRequest[None], Write[None]):
     commits_offset = True
@@ -120,7 +122,7 @@ class Offsets:
     def _end(self, request: QueueEnd, call: Call) -> int | Awaitable[int]:
         topic, queue_id = request.topic, request.queue_id
         group = self._last_refused.pop((call.caller, topic, queue_id), None)
-        group = group or self._refused_by_last_master(call.caller, topic, queue_id)
+        group = request.start_of or group or self._refused_by_last_master(call.caller, topic, queue_id)
         if group and self.get(group, topic, queue_id) is None:
             return self._starts.history_end(group, topic, queue_id)
         return self._reads.bounds(topic, queue_id)[1]

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from kerolox.client import connect
 from tests.client.helpers import eventually, numbers_in, reading, send_numbers, take
 
 
@@ -19,6 +20,15 @@ async def test_queues_that_appear_while_a_group_is_stopped_are_read_whole(client
         await send_numbers(client, topic, range(5 * queue, 5 * queue + 5), queue=queue)
     async with client.consumer(topic, group=group, start=start) as consumer:
         assert sorted(numbers_in(await take(consumer, 20))) == list(range(20))
+
+
+async def test_a_topic_that_appears_while_a_group_is_stopped_is_read_whole(kerolox_broker):
+    async with connect(kerolox_broker.client) as client:
+        async with client.consumer("later", group="early", start="latest"):
+            pass
+        await send_numbers(client, "later", range(4))
+        async with client.consumer("later", group="early", start="latest") as consumer:
+            assert sorted(numbers_in(await take(consumer, 4))) == [0, 1, 2, 3]
 
 
 async def test_a_group_that_has_read_nothing_yet_keeps_its_first_rule(client, topic, group):
