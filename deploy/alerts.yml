@@ -84,6 +84,12 @@ groups:
         annotations:
           summary: "{{ $labels.group }} is over ten minutes behind in {{ $labels.topic }}."
 
+      - alert: KeroloxGroupLosesMessages
+        expr: max by (job, group) (delta(kerolox_group_lost_messages[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Retention has taken messages that {{ $labels.group }} had not read. The master's log names the topics."
+
       - alert: KeroloxLagUnknown
         expr: max by (job) (kerolox_master_figures_complete) == 0
         for: 15m

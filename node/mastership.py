@@ -6,6 +6,7 @@ from itertools import count
 from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.broker import Broker
 from kerolox.node.broker.call import Caller, Handlers
+from kerolox.node.broker.claims import GroupClaims, hold_letters
 from kerolox.node.broker.groups import Groups
 from kerolox.node.broker.known_groups import KnownGroups
 from kerolox.node.broker.locks import Locks
@@ -66,6 +67,8 @@ class Mastership:
         self.pulls = pulls = Pulls(master, appender, catalog, reads, polls, groups, known, offsets, counters)
         self.scheduler = scheduler = Scheduler(master, appender, catalog, host)
         self.scheduled = ScheduledSends(router.group, scheduler, appender, reads, producers, locks)
+        retention_ms = master.store.settings.retention_ms
+        self._claims = GroupClaims(appender, catalog, known, groups, offsets, retention_ms, hold_letters)
         self.feed = TopicFeed(master, appender, catalog, host)
         self._topic_upkeep = TopicUpkeep(appender, catalog, known, locks, lambda: router.quiet, host)
         sends = Sends(master, appender, catalog, self.scheduled, cluster, store_host, host)
@@ -98,6 +101,7 @@ class Mastership:
             tasks.create_task(self.scheduled.run())
             tasks.create_task(self.stats.run())
             tasks.create_task(self._topic_upkeep.run())
+            tasks.create_task(self._begin_retention())
             for tick in count(1):
                 await asyncio.sleep(TICK_S)
                 self.appender.expire(loop.time())
@@ -121,3 +125,10 @@ class Mastership:
     def _flush(self) -> None:
         self.offsets.flush()
         self.known_groups.save()
+        self._claims.flush()
+
+    async def _begin_retention(self) -> None:
+        while self.master.writer is None:
+            await asyncio.sleep(TICK_S)
+        if not self.master.writer.closed:
+            self.master.store.begin_retention(self.master.writer, self._claims)

@@ -59,7 +59,7 @@ class Components:
         self.reput = Reput(log, dispatcher, self.checkpointer, repair, health, tasks, hooks.on_dispatched)
         rebuilder = Rebuilder(log, repair, dispatcher, health, tasks, hooks.on_mended)
         self.reader = Reader(log, dispatcher, repair, rebuilder)
-        self.lookup = Lookup(log, dispatcher, self.reader, repair, rebuilder)
+        self.lookup = Lookup(log, dispatcher, self.reader, repair, rebuilder, host.wall_ms)
         self.parked_reader = ParkedReader(log, dispatcher, repair, self.lookup)
         self._scrubber = Scrubber(log, dispatcher, repair, rebuilder, self.checkpointer)
 

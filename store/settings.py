@@ -9,6 +9,7 @@ class StoreSettings:
     retention_ms: int = 72 * 3600_000
     retention_bytes: int | None = None
     index: bool = True
+    delete_unread: bool = False
     queue_file_entries: int = 300_000
     index_slots: int = 5_000_000
     index_entries: int = 20_000_000

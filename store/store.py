@@ -29,7 +29,8 @@ from kerolox.store.log.tables import State
 from kerolox.store.log.writer import Writer
 from kerolox.store.parking import Parking
 from kerolox.store.settings import StoreSettings
-from kerolox.store.upkeep.retention import retain
+from kerolox.store.upkeep.ages import Ages
+from kerolox.store.upkeep.retention import Claims, Retention
 from kerolox.store.views.catalog import open_views
 from kerolox.store.views.parked_reader import ParkedReader
 from kerolox.store.views.parked_rows import ParkedTable
@@ -63,6 +64,7 @@ class Store:
         self._workers = Workers(host)
         self._lock_file: File | None = None
         self._writer: Writer | None = None
+        self.retention: Retention | None = None
         self._exclusive = asyncio.Lock()  # Truncating, resetting and closing take turns.
         self._mending = asyncio.Lock()
         self._closed = False
@@ -177,6 +179,12 @@ class Store:
     def parked_reader(self) -> ParkedReader:
         return self._components.parked_reader
 
+    def bytes_from(self, log_offset: int) -> int:
+        """What the log holds from the start of this offset's segment on, without padding."""
+        dispatcher = self._components.dispatcher
+        closed = (size for end, size in dispatcher.closed_bytes().items() if end > log_offset)
+        return sum(closed) + dispatcher.open_bytes
+
     # Writing
 
     def begin_writing(self, store_host: bytes, on_written: Callable[[Chunk], None] = _ignore) -> Writer:
@@ -202,11 +210,17 @@ class Store:
             on_drop=lambda topic: self.parking.note_drop(topic),
         )
         self.parking = Parking(writer, dispatcher, components.parked_reader, settings.segment_size_bytes)
-        retention = retain(
-            writer, self.parking, dispatcher, components.log.space, settings, self._host.wall_ms
-        )
-        components.tasks.start("retention", retention)
+        self.retention = None
         return writer
+
+    def begin_retention(self, writer: Writer, claims: Claims) -> None:
+        """It ends when the writer is closed."""
+        parts, settings = self._components, self.settings
+        ages = Ages(writer, self.origin.id if self.origin else None, settings.retention_ms)
+        self.retention = Retention(
+            writer, self.parking, parts.dispatcher, parts.lookup, parts.log.space, settings, ages, claims
+        )
+        parts.tasks.start("retention", self.retention.run())
 
     async def adopt(self, origin: Origin) -> None:
         """Durably take a master's origin, before any of its bytes."""
@@ -313,7 +327,7 @@ class Store:
 
     def queue_range(self, topic: str, queue_id: int) -> tuple[int, int]:
         queue = self._components.dispatcher.queues.by_key.get((topic, queue_id))
-        return (queue.min, queue.max) if queue else (0, 0)
+        return (queue.first, queue.max) if queue else (0, 0)
 
     def kept_messages(self, topic: str) -> dict[int, int]:
         """On the master: how many each queue keeps, if any, with those that are only staged."""

@@ -105,6 +105,24 @@ def _lost(evidence: _Evidence) -> Iterator[str]:
         yield from (f"{evidence.receipt(serial)} is gone" for serial in evidence.lost())
 
 
+def _owed_lost(evidence: _Evidence) -> Iterator[str]:
+    history, sends = evidence.history, evidence.sends
+    if history.final_queues is None or history.may_take_unread or evidence.loss_allowed:
+        return
+    read_to: dict[tuple[str, int], int] = {}
+    known_at: dict[tuple[str, int], float] = {}
+    for commit in (commit for commit in history.commits if commit.outcome != Outcome.NOT_STORED):
+        read_to[commit[:2]] = max(read_to.get(commit[:2], 0), commit.offset)
+        if commit.outcome == Outcome.ACKNOWLEDGED:
+            known_at.setdefault(commit[:2], commit.ended)
+    for serial in evidence.acknowledged():
+        if not evidence.copies[serial] and evidence.has_expired(sends.place[serial]):
+            for (group, queue), since in known_at.items():
+                is_owed = queue == sends.queue[serial] and read_to[group, queue] <= sends.queue_offset[serial]
+                if is_owed and since < sends.began[serial]:
+                    yield f"{evidence.receipt(serial)} expired before {group} had read it"
+
+
 def _moved(evidence: _Evidence) -> Iterator[str]:
     sends = evidence.sends
     for queue, queue_offset, serial, place in evidence.everything_shown():
@@ -259,6 +277,7 @@ def _node_failed(evidence: _Evidence) -> Iterator[str]:
 
 RULES: dict[str, tuple[str, Callable[[_Evidence], Iterator[str]]]] = {
     "lost": ("No acknowledged message is lost", _lost),
+    "owed-lost": ("Age takes nothing that a group has yet to read", _owed_lost),
     "moved": ("No acknowledged message is moved", _moved),
     "two-messages": ("No offset ever shows two messages", _two_messages),
     "vanished": ("Nothing consumed vanishes", _vanished),

@@ -118,7 +118,8 @@ class Shown:
 @dataclass
 class History:
     early_answers: bool = False  # An async setting lets this run's faults take answers back.
-    expired_below: int = 0  # Retention may have deleted the log before this offset. Kept up to date.
+    expired_below: int = 0  # Messages before this log offset may have expired. Kept up to date.
+    may_take_unread: bool = False  # A setting or a full disk has let retention take what a group is owed.
     sends: Sends = field(default_factory=Sends)
     consumed: dict[int, Shown] = field(default_factory=dict)  # By queue.
     skips: list[tuple[int, int, int]] = field(default_factory=list)  # Queue, offset due, offset served.

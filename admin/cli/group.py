@@ -41,6 +41,7 @@ _COLUMNS: Columns = {
     "MEMBERS": "members",
     **_LAG_COLUMNS,
     "DEAD": "dead_letters",
+    "LOST": "lost_messages",
     "TOPICS": "topics",
 }
 _MEMBER_COLUMNS: Columns = {"MEMBER": "client_id", "ADDRESS": "address", "SUBSCRIPTIONS": _subscriptions}
@@ -87,6 +88,7 @@ def show(api: "Api", as_json: bool, group: str) -> None:
             if details["broadcasting"]
             else lag,
             "Dead letters": details["dead_letters"],
+            "Lost to retention": details["lost_messages"],
         }
     )
     print_line()

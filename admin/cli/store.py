@@ -3,7 +3,6 @@
 import signal
 from collections.abc import Mapping
 from pathlib import Path
-from time import time
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,7 +12,6 @@ from kerolox.admin.cli.output import (
     Columns,
     Row,
     counted,
-    duration,
     print_json,
     print_line,
     print_rows,
@@ -185,11 +183,6 @@ def import_(rocketmq_store: Path, data: Path, skip_damage: bool, leave_behind: b
         )
     if done.broker_name:
         settings.append(f'[nodes.NAME] group = "{done.broker_name}"')
-    if done.oldest_ms and (age_ms := int(time() * 1000) - done.oldest_ms) > defaults.retention_ms:
-        done.notes.append(
-            f"The oldest message is {duration(age_ms)} old. Raise [store] retention from "
-            f"{duration(defaults.retention_ms)} before you start the node, or it deletes the old segments."
-        )
     _say(
         False,
         {},

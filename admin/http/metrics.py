@@ -182,5 +182,9 @@ def _of_master(found: Scrape) -> Iterator[Metric]:
     yield _gauges("group_lag_seconds", "The age of a group's oldest unread message.", labels, ages)
     dead = (((group.name,), group.dead_letters) for group in found.groups)
     yield _gauges("group_dead_letters", "A group's dead letters that have not been re-sent.", ["group"], dead)
+    lost = (((group.name,), group.lost_messages) for group in found.groups)
+    yield _gauges(
+        "group_lost_messages", "Messages that expired before a group had read them.", ["group"], lost
+    )
     flagged = Counter((each.code, each.group or "", each.topic or "") for each in found.warnings or ())
     yield _gauges("warnings", "What `kerolox cluster status` warns of.", ["code", *labels], flagged.items())

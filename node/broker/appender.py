@@ -12,6 +12,7 @@ from typing import Any
 from kerolox.node.broker.call import ANSWER_WITHIN_S, Call
 from kerolox.node.broker.counters import Counters
 from kerolox.node.broker.errors import NotYet, OutcomeUnknown, Refusal, Unavailable
+from kerolox.protocol.limits import DEAD_LETTER_PREFIX
 from kerolox.replication.ha.master import Master, Obstacle
 from kerolox.store import Change, DiskFull, State, Writer
 
@@ -68,7 +69,21 @@ class Appender:
         try:
             self.writer().stage_changes(changes)
         except DiskFull:
-            raise disk_full("the master") from None
+            raise self.disk_full("the master") from None
+
+    def disk_full(self, whose: str) -> Refusal:
+        cause, remedy = f"the disk of {whose} is nearly full", "Free some space or shorten the retention"
+        retention = self._master.store.retention
+        if retention and retention.held_by:
+            group, topic = retention.held_by
+            cause += (
+                f", and its oldest messages are kept for the group {group!r}, which has yet to read {topic!r}"
+            )
+            command = f"group seek {group} {topic} --to latest"
+            if topic == DEAD_LETTER_PREFIX + group:
+                command = f"dead-letter resend {group} --all"
+            remedy = f"Let the group catch up, or run `kerolox {command}`"
+        return Unavailable("disk_full", cause, f"{remedy}; sends then resume by themselves")
 
     def check_room(self) -> None:
         """Before a write that `answer_when_confirmed` is to answer."""
@@ -116,9 +131,10 @@ class Appender:
             self._waiting_sends -= len(results)
             counters.sent_messages += messages
             call.answer(results)
-        if safe_offset > self._counted_to:
-            counters.sent_bytes += safe_offset - self._counted_to
-            self._counted_to = safe_offset
+        written_to = safe_offset - (self._master.writer.padding_bytes if self._master.writer else 0)
+        if written_to > self._counted_to:
+            counters.sent_bytes += written_to - self._counted_to
+            self._counted_to = written_to
         while changes and changes[0][0] <= confirmed:
             _, call, result = changes.popleft()
             call.answer(result)
@@ -149,8 +165,3 @@ def refusal_for(obstacle: Obstacle | None) -> Refusal:
     if obstacle is None:
         raise RuntimeError("a master without a writer must name an obstacle")
     return (NotYet if obstacle.passing else Unavailable)(obstacle.error, obstacle.cause, obstacle.remedy)
-
-
-def disk_full(whose: str) -> Refusal:
-    remedy = "Free some space or shorten the retention; sends then resume by themselves"
-    return Unavailable("disk_full", f"the disk of {whose} is nearly full", remedy)

@@ -76,6 +76,9 @@ class KnownGroups:
         self._online: dict[str, Sequence[Subscriber]] = {}
         self._unsaved: dict[str, Sequence[Subscriber]] = {}  # The last members of each group that changed.
         self._with_offsets: dict[str, dict[str, None]] = {}  # Group to topics.
+        self.active: dict[
+            str, dict[str, None]
+        ] = {}  # Topic to groups that showed life. `claims.py` empties it.
         self._loading = asyncio.Lock()
         self._unloaded: list[str] | None = None  # Topics whose inherited offsets are yet to be looked at.
 
@@ -89,7 +92,7 @@ class KnownGroups:
                 topic = self._unloaded[-1]
                 async for keys in pace.slices(list(state.table(offsets_table(topic)))):
                     for key in filter(state.table(offsets_table(topic)).__contains__, keys):
-                        self.note_offset(key.partition("/")[0], topic)
+                        self._with_offsets.setdefault(key.partition("/")[0], {})[topic] = None
                 self._unloaded.pop()
                 await pace.step()
 
@@ -154,11 +157,14 @@ class KnownGroups:
         self._online[group] = members
         sharing = (each for each in members if not each.broadcasting)
         self._starts.note(group, {topic: None for each in sharing for topic in each.subscriptions})
+        for topic in (RETRY_PREFIX + group, *(topic for each in members for topic in each.subscriptions)):
+            self.active.setdefault(topic, {})[group] = None
         if group in self._unsaved or len(self._unsaved) < MAX_REMEMBERED_GROUPS:
             self._unsaved[group] = members
 
     def note_offset(self, group: str, topic: str) -> None:
         self._with_offsets.setdefault(group, {})[topic] = None
+        self.active.setdefault(topic, {})[group] = None
 
     def forget(self, group: str) -> None:
         self._starts.forget_group(group)

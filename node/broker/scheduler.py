@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from kerolox.node.broker.appender import Appender, disk_full
+from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.due_times import TIMER_DUE, Due
 from kerolox.node.broker.errors import NotYet, TooLarge, Unavailable
 from kerolox.node.broker.topics import Catalog, plain_topic
@@ -37,7 +37,7 @@ class Scheduler:
         """The same for whole messages, which must leave every disk's reserve alone."""
         writer = self._appender.writer()
         if self._master.full_slaves or self.store.nearly_full:
-            raise disk_full(next(iter(self._master.full_slaves), "the master"))
+            raise self._appender.disk_full(next(iter(self._master.full_slaves), "the master"))
         return writer
 
     def pause(self) -> None:
@@ -52,7 +52,7 @@ class Scheduler:
             cause = f"{MAX_PARKED:,} timers, retries and half messages are waiting already"
             raise Unavailable("too_many_waiting", cause, "Retry when some have been delivered")
         grows = due is not None and due.kind is not Kind.RETRY  # A retry is `fitted` with its marks.
-        _or_refuse(self.store.parking.check_fits, message, parked=grows)
+        self._or_refuse(self.store.parking.check_fits, message, parked=grows)
 
     def put(self, message: Message, due: Due | None) -> None:
         self.check(message, due)
@@ -64,12 +64,12 @@ class Scheduler:
         if not self._catalog.stored(state, message.topic):  # It is a group's own.
             self._appender.change(self._catalog.put(state, message.topic, plain_topic(1), self.now_ms()))
         if due:
-            return _or_refuse(self.store.parking.park, _timed(message, due), *due)
-        return _or_refuse(self.writer().stage_message, message)
+            return self._or_refuse(self.store.parking.park, _timed(message, due), *due)
+        return self._or_refuse(self.writer().stage_message, message)
 
     def park_again(self, parked: Parked, message: Message, due: Due) -> None:
         self.writer()
-        _or_refuse(self.store.parking.park_again, parked, _timed(message, due), *due)
+        self._or_refuse(self.store.parking.park_again, parked, _timed(message, due), *due)
 
     def release(self, parked: Parked, message: Message) -> None:
         """Deliver it, to a queue that is still read."""
@@ -81,10 +81,10 @@ class Scheduler:
             message = message._replace(queue_id=message.queue_id % topic["readQueueNums"])
         if message.topic == parked.message.topic:
             message = message.without(REAL_TOPIC, REAL_QUEUE)
-        _or_refuse(self.store.parking.deliver, parked, message)
+        self._or_refuse(self.store.parking.deliver, parked, message)
 
     def discard(self, parked: Parked, outcome: Outcome) -> None:
-        _or_refuse(self.parking().discard, parked, outcome)
+        self._or_refuse(self.parking().discard, parked, outcome)
 
     def check_at_rest(self, ticket: int) -> None:
         """One step at a time: what was last written about a message must be confirmed first."""
@@ -105,15 +105,14 @@ class Scheduler:
         row = self.parking().open_row(ticket)
         return self.store.parked_reader.read_hot(row) if row else None
 
-
-def _or_refuse(write: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
-    try:
-        return write(*arguments, **options)
-    except DiskFull:
-        raise disk_full("the master") from None
-    except RecordTooLarge as error:
-        cause = f"the message is too large: {str(error).partition('. ')[0]}"
-        raise TooLarge("too_large", cause, "Make it smaller") from None
+    def _or_refuse(self, write: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return write(*arguments, **options)
+        except DiskFull:
+            raise self._appender.disk_full("the master") from None
+        except RecordTooLarge as error:
+            cause = f"the message is too large: {str(error).partition('. ')[0]}"
+            raise TooLarge("too_large", cause, "Make it smaller") from None
 
 
 def _timed(message: Message, due: Due) -> Message:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from kerolox.node.broker.access import User
-from kerolox.node.broker.appender import Appender, disk_full
+from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.call import Call, Handled, Handlers, Write
 from kerolox.node.broker.errors import IllegalMessage, Malformed, NotYet, Refusal, TooLarge, as_refusal
 from kerolox.node.broker.light_queues import check_light_queues, named_light_queues, reserve_light_queues
@@ -148,7 +148,7 @@ class Sends:
     def _writer(self) -> Writer:
         writer = self._appender.writer()
         if self._master.full_slaves:
-            raise disk_full(self._master.full_slaves[0])
+            raise self._appender.disk_full(self._master.full_slaves[0])
         return writer
 
     def _stage(self, writer: Writer, send: Send, stored: Topic | None, born_host: bytes) -> Receipt:
@@ -194,7 +194,7 @@ class Sends:
                 name, queue_id, sys_flag, send.born_ms, born_host, send.reconsume_times, items, False
             )
         except DiskFull:
-            raise disk_full("the master") from None
+            raise self._appender.disk_full("the master") from None
         except RecordTooLarge:
             raise self._too_large_for_segment() from None
         return Receipt(self._store_host, log_offsets, queue_id, queue_offset, unique_key)
@@ -251,7 +251,7 @@ class Sends:
         if size + BLANK_BYTES > self._master.store.settings.segment_size_bytes:
             raise self._too_large_for_segment()
         if self._master.store.nearly_full:
-            raise disk_full("the master")
+            raise self._appender.disk_full("the master")
         writer.stage_changes(self._catalog.put(writer.state, name, topic, self._host.wall_ms()))
 
     def _new_unique_key(self) -> str:

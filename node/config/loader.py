@@ -31,7 +31,9 @@ def load_config(file: Path) -> ClusterConfig:
     config = ClusterConfig(
         name=cluster.name,
         nodes={name: NodeConfig(name, **structs.asdict(node)) for name, node in read.nodes.items()},
-        store=StoreSettings(store.segment_size, store.retention, store.retention_size, index=store.index),
+        store=StoreSettings(
+            store.segment_size, store.retention, store.retention_size, store.index, store.delete_unread
+        ),
         sync_flush=cluster.flush == "sync",
         sync_replication=cluster.replication == "sync",
         min_in_sync=cluster.min_in_sync,

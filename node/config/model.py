@@ -51,6 +51,7 @@ class ClusterTable(Struct, frozen=True):
 class StoreTable(Struct, frozen=True):
     segment_size: Annotated[int, Text(values.segment_size, "1GiB")] = StoreSettings().segment_size_bytes
     retention: Annotated[int, Text(values.above_zero(parse_duration), "72h")] = StoreSettings().retention_ms
+    delete_unread: bool = False
     retention_size: Annotated[int | None, Text(values.above_zero(parse_size), "100GiB")] = None
     index: bool = True
 

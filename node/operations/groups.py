@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import UNSET
 
+from kerolox.node.broker.claims import IDLE
 from kerolox.node.broker.errors import Conflict, quoted
 from kerolox.node.broker.group_settings import GROUP_SETTINGS
 from kerolox.node.broker.known_groups import GROUPS, takes
@@ -23,6 +24,7 @@ from kerolox.node.operations.queues import select_queues
 from kerolox.protocol.address import Address
 from kerolox.protocol.limits import RETRY_PREFIX
 from kerolox.store import Change, Delete
+from kerolox.store.upkeep.retention import LOSSES
 
 
 class GroupOperations:
@@ -99,7 +101,7 @@ class GroupOperations:
         context, group = self._context, request.group
         await self._known.load(pace)
         self._known.require(group)
-        changes: list[Change] = [Delete(GROUPS, group), Delete(GROUP_SETTINGS, group)]
+        changes: list[Change] = [Delete(table, group) for table in (GROUPS, GROUP_SETTINGS, IDLE, LOSSES)]
         topics = dict.fromkeys([*self._known.topics_with_offsets(group), RETRY_PREFIX + group])
         tables = [name(topic) for topic in topics for name in (offsets_table, seeks_table, skipped_table)]
         for table in [*tables, SUBSCRIBED]:
@@ -142,7 +144,8 @@ class GroupOperations:
             queues = await backlogs(context, group, topic, pace)
             lag_ms = age_ms(context, await oldest_unread(context, topic, queues, pace))
             lags.append(results.TopicLag(topic, sum(each.messages for each in queues), lag_ms))
-        return results.group_fields(group, broadcasting, topics, lags, count_dead_letters(context, group))
+        letters, lost = count_dead_letters(context, group), context.state.table(LOSSES).get(group, 0)
+        return results.group_fields(group, broadcasting, topics, lags, letters, lost)
 
     async def _offset_row(self, group: str, topic: str, queue_id: int, pace: Pace) -> results.OffsetRow:
         context, reader = self._context, self._context.reader(topic, pace)

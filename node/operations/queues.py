@@ -51,7 +51,8 @@ class TopicReader:
     async def locate(self, queue_id: int, position: Position, log_end: int) -> int:
         """The offset, within the queue, that a position meant when the log ended at `log_end`."""
         if position.kind == "time_ms":
-            offset = await self._first(queue_id, lambda record: record.store_ms >= position.value)
+            offset = await self._reads.offset_at_time(self._topic, queue_id, position.value)
+            await self.pace.step(STEPS_PER_RECORD)
         elif position.kind == "before_end":
             offset = await self.first_from(queue_id, log_end) - position.value
         else:

@@ -63,7 +63,11 @@ class TopicLag(Struct):
     lag_ms: int
 
 
-class _Group(ClusterResult):
+class _Losses(ClusterResult, kw_only=True):
+    lost_messages: int = 0  # A master of release 1 does not tell.
+
+
+class _Group(_Losses):
     name: str
     broadcasting: bool
     topics: list[str]
@@ -74,11 +78,11 @@ class _Group(ClusterResult):
 
 
 def group_fields(
-    name: str, broadcasting: bool, topics: list[str], lags: list[TopicLag], dead_letters: int
+    name: str, broadcasting: bool, topics: list[str], lags: list[TopicLag], dead_letters: int, lost: int
 ) -> dict[str, Any]:
     """Those that a group's summary and its detail share."""
     totals = sum(lag.lag_messages for lag in lags), max((lag.lag_ms for lag in lags), default=0)
-    return asdict(_Group(name, broadcasting, topics, *totals, lags, dead_letters))
+    return asdict(_Group(name, broadcasting, topics, *totals, lags, dead_letters, lost_messages=lost))
 
 
 class GroupSummary(_Group):

@@ -86,12 +86,8 @@ class Warnings:
 
     def _near_retention(self, group: str, topic: str, oldest: Record) -> ClusterWarning | None:
         store, settings = self._context.store, self._context.store.settings
-        # Retention takes whole segments, and never the one that is being written.
-        kept_bytes = store.log_end - oldest.log_offset + oldest.log_offset % settings.segment_size_bytes
-        age = age_ms(self._context, oldest)
-        if kept_bytes < settings.segment_size_bytes:
-            return None
-        if age > RETENTION_SHARE * settings.retention_ms:
+        kept_bytes, age = store.bytes_from(oldest.log_offset), age_ms(self._context, oldest)
+        if settings.delete_unread and age > RETENTION_SHARE * settings.retention_ms:
             how = f"is {_duration(age)} old, and messages are kept for {_duration(settings.retention_ms)}"
             setting = "retention"
         elif settings.retention_bytes and kept_bytes > RETENTION_SHARE * settings.retention_bytes:

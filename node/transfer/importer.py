@@ -213,6 +213,6 @@ def _remarks(survey: Survey, tables: Tables, now_ms: int) -> Iterator[str]:
             yield f"{topic!r} has messages, but is not in topics.json. Create it to read them."
     if survey.newest_ms > now_ms + _CLOCK_SLACK_MS:
         yield (
-            f"The log has a store time {(survey.newest_ms - now_ms) // 1000:,} s ahead of this clock. New "
-            "messages get it until then."
+            f"The log has a store time {(survey.newest_ms - now_ms) // 1000:,} s ahead of this clock. Check "
+            "the clock; new messages get its time."
         )

@@ -23,6 +23,7 @@ from kerolox.store.log.space import Space
 from kerolox.store.workers import Workers
 
 MAX_RECENT_BYTES = 16 * 2**20  # Past this, reput reads the bytes back from the files.
+MIN_FREED_PADDING_BYTES = 64 * 2**10
 
 T = TypeVar("T")
 logger = logging.getLogger("kerolox.store")
@@ -72,6 +73,8 @@ class Log:
         self._recent_bytes += len(chunk.data)
         while self._recent_bytes > MAX_RECENT_BYTES:
             self._recent_bytes -= len(self._recent.popleft().data)
+        if chunk.end - (data_end := chunk.offset + len(chunk.data)) >= MIN_FREED_PADDING_BYTES:
+            self.space.give_back(data_end, chunk.end)
         self.space.follow(chunk.end)
 
     def recent(self, offset: int) -> Chunk | None:

@@ -7,6 +7,7 @@ the snapshot with which retention frees the disk.
 
 import asyncio
 import logging
+from contextlib import closing, suppress
 
 from kerolox.store.disk import is_full, lacks_descriptors
 from kerolox.store.errors import DiskFull
@@ -28,6 +29,7 @@ class Space:
         self._segments = segments
         self._worker = worker
         self._health = health
+        self.disk_bytes = disk_bytes
         self._step_bytes = min(settings.allocation_step_bytes, segments.size_bytes, disk_bytes // 32)
         reserve_bytes = settings.disk_reserve_bytes
         self.reserve_bytes = (
@@ -61,6 +63,20 @@ class Space:
             self.check()
         elif self._timer is None:
             self._check_later()
+
+    def give_back(self, offset: int, end: int) -> None:
+        """Free the blocks that were taken ahead in a segment which has been closed early."""
+        segments = self._segments
+
+        def deallocate() -> None:
+            with suppress(OSError), closing(segments.disk.open(segments.path_of(offset))) as file:
+                file.deallocate(offset % segments.size_bytes, end - offset)
+
+        self._worker.run(deallocate)
+
+    async def used_share(self) -> float:
+        free_bytes = await self._worker.run(lambda: self._segments.disk.free_bytes(self._segments.folder))
+        return 1 - free_bytes / self.disk_bytes
 
     def check(self) -> None:
         if self._job or self._paused or self._health.error:

@@ -13,6 +13,8 @@ import orjson
 from kerolox.store.errors import RecordTooLarge, StoreError
 
 STATE_TOPIC = "KEROLOX_STATE"
+EXPIRED = "expired"  # No table: see `expiry_of`.
+CLOCK_STEPS = "clock_steps"  # The log offsets at which store times go back, each with the latest time so far.
 
 Tables = dict[str, dict[str, Any]]
 
@@ -97,6 +99,20 @@ class State:
                     del self._tables[name]
             case Clear(name):
                 self._tables.pop(name, None)
+
+
+def expiry_of(topic: str, queue_id: int, first: int, as_of: int) -> Delete:
+    """A queue's messages before `first` expire, unless it has been dropped since the log offset `as_of`.
+
+    It has the form of an ordinary change, which format 1 passes over. No snapshot need restate it, since
+    the messages lie before it in the log.
+    """
+    return Delete(EXPIRED, f"{queue_id}/{first}/{as_of}/{topic}")
+
+
+def read_expiry(key: str) -> tuple[str, int, int, int]:
+    queue_id, first, as_of, topic = key.split("/", 3)
+    return topic, int(queue_id), int(first), int(as_of)
 
 
 def encode_operations(operations: Iterable[Operation], max_body_bytes: int) -> list[bytes]:

@@ -15,7 +15,7 @@ cdef class Writer:
     cdef ItemCursor _item
     cdef int64_t _store_ms, _next_state_offset, _max_chunk_bytes, _limit, _chunk_start
     cdef bint _write_is_due
-    cdef readonly int64_t end, light_queue_count
+    cdef readonly int64_t end, light_queue_count, padding_bytes
     cdef readonly bint closed
     cdef readonly object state
 

@@ -1,7 +1,7 @@
 """The master's end of the log: give records their offsets, and write them once per turn of the loop.
 
 Invariant: whatever has been given an offset has its disk blocks, and will be written there.
-So every refusal comes before anything is staged. Store times never go back.
+So every refusal comes before anything is staged. Store times go back only at a noted step of the clock.
 """
 
 import asyncio
@@ -20,11 +20,14 @@ from kerolox.store.log.commit_log import Log
 from kerolox.store.log.light_queues import LIGHT_MARK, Numbering
 from kerolox.store.log.parked_records import Message
 from kerolox.store.log.tables import (
+    CLOCK_STEPS,
     STATE_TOPIC,
     Change,
+    Delete,
     DropQueues,
     NextOffset,
     Operation,
+    Put,
     State,
     Trim,
     decode_operations,
@@ -32,6 +35,8 @@ from kerolox.store.log.tables import (
 )
 
 MAX_STAGED_BYTES = 2**20  # A chunk is larger only by its last record.
+MAX_CLOCK_LAG_MS = 10_000  # Store times wait for a clock that is behind by less, and follow any other.
+MAX_CLOCK_STEPS = 64
 
 _STATE_TOPIC = STATE_TOPIC.encode()
 
@@ -69,6 +74,7 @@ class Writer:
         self.state = state
         self.end = self._chunk_start = log.end
         self.closed = False
+        self.padding_bytes = 0  # Of the segments that it has closed early.
 
     def next_queue_offset(self, topic: str, queue_id: int) -> int:
         return self._next.get(topic, {}).get(queue_id, 0)
@@ -135,7 +141,7 @@ class Writer:
 
     def stage_message(self, message: Message, *, use_reserve: bool = False) -> tuple[int, int]:
         """As `stage`. It reads the clock anew, so that a timer's store time is never before its due time."""
-        self._store_ms = max(self._store_ms, self._wall_ms())
+        self._read_clock()
         return self.stage(*message[:-1], encode_properties(message.properties), use_reserve)
 
     def stage_changes(self, changes: Sequence[Change]) -> None:
@@ -168,6 +174,15 @@ class Writer:
         if self._log.flusher.sync_started_at is None:
             with suppress(StoreError):  # As in `_write_when_due`.
                 self._write()
+
+    def close_segment(self) -> None:
+        """Go on in the next segment. Only the blank's few bytes are written, or sent to a slave."""
+        self._check_writable()
+        end = self._segments.end_of(self.end)
+        self._space.take(self.end, self.end + BLANK_BYTES, use_reserve=True)
+        self.padding_bytes += end - self.end
+        self._limit = -1
+        self._pad_to(end)
 
     def close(self) -> None:
         """Write what is staged. Retention ends with this."""
@@ -227,6 +242,26 @@ class Writer:
             self._next_state_offset += 1
         return bodies
 
+    def _read_clock(self) -> None:
+        before_ms, now_ms = self._store_ms, self._wall_ms()
+        if now_ms >= before_ms - MAX_CLOCK_LAG_MS:
+            self._store_ms = max(before_ms, now_ms)
+            return
+        steps = self.state.table(CLOCK_STEPS)
+        forgotten = sorted(steps, key=int, reverse=True)[MAX_CLOCK_STEPS:]
+        step = Put(CLOCK_STEPS, str(self.end), max(before_ms, max(steps.values(), default=0)))
+        self._store_ms = now_ms
+        try:
+            self.stage_changes([step, *[Delete(CLOCK_STEPS, key) for key in forgotten]])
+        except StoreError:
+            self._store_ms = before_ms
+            raise
+
+    def _pad_to(self, segment_end: int) -> None:
+        self._records.output.add(encode_blank(segment_end - self.end))
+        self.end = segment_end
+        self._write()
+
     def _place(self, end: int, size: int) -> int:
         """Where something of this size goes in a log that ends at `end`."""
         segment_end = self._segments.end_of(end)
@@ -245,17 +280,16 @@ class Writer:
                 f"{size:,} bytes do not fit a segment of {self._segments.size_bytes:,}. Nothing was stored. "
                 "Send less at once, or create the cluster with a larger segment_size."
             )
+        if not self._write_is_due:
+            self._read_clock()
         start = self._place(self.end, size)
         self._space.take(self.end, start + size + BLANK_BYTES, use_reserve=use_reserve)
         if start != self.end:
-            self._records.output.add(encode_blank(start - self.end))
-            self.end = start
-            self._write()
+            self._pad_to(start)
         elif self.end - self._log.end >= MAX_STAGED_BYTES:
             self._write()
         if not self._write_is_due:
             self._write_is_due = True
-            self._store_ms = max(self._store_ms, self._wall_ms())
             self._loop.call_soon(self._write_when_due)
         room_end = min(self._segments.end_of(start), self._space.allocated) - BLANK_BYTES
         self._limit = -1 if self._space.nearly_full else min(room_end, self._log.end + MAX_STAGED_BYTES)

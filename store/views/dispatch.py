@@ -24,8 +24,20 @@ class Dispatcher:
         self.offset: int = saved["offset"] if saved else log_start
         self.trim_to: int = saved["trim_to"] if saved else log_start
         self.last_store_ms: int = saved["last_store_ms"] if saved else 0
-        # For each closed segment: its end, and the store time of its last record.
+        # For each closed segment: its end, and the store time of its last record, which format 1 wants.
         self.closed_segments: dict[int, int] = dict(saved["closed_segments"]) if saved else {}
+        self._padding: dict[int, int] = dict(saved.get("padding", ())) if saved else {}  # By the same ends.
+        # No message lies behind this offset, only changes of state.
+        self.messages_end: int = saved.get("messages_end", self.offset) if saved else 0
+
+    @property
+    def open_bytes(self) -> int:
+        return self.offset % self._segment_size_bytes
+
+    def closed_bytes(self) -> dict[int, int]:
+        """What each closed segment that is not yet trimmed holds, by its end."""
+        size = self._segment_size_bytes
+        return {end: size - self._padding.get(end, 0) for end in self.closed_segments if end > self.trim_to}
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint keeps, and the constructor takes."""
@@ -34,10 +46,13 @@ class Dispatcher:
             "trim_to": self.trim_to,
             "last_store_ms": self.last_store_ms,
             "closed_segments": list(self.closed_segments.items()),
+            "padding": list(self._padding.items()),
+            "messages_end": self.messages_end,
         }
 
     def forget_before(self, log_start: int) -> None:
         self.closed_segments = {end: ms for end, ms in self.closed_segments.items() if end > log_start}
+        self._padding = {end: size for end, size in self._padding.items() if end > log_start}
 
     def dispatch(self, chunk: Chunk, limit: int) -> None:
         """Take the chunk's records from `offset` until `limit` is reached."""
@@ -50,7 +65,9 @@ class Dispatcher:
             for operation in scan.operations:
                 if isinstance(operation, Trim):
                     self.trim_to = max(self.trim_to, operation.log_start)
+            if scan.count > bool(scan.operations):
+                self.messages_end = scan.end
             self.offset, self.last_store_ms = scan.end, scan.last_store_ms
         if end <= limit and end % self._segment_size_bytes == 0:
-            self.closed_segments[end] = self.last_store_ms
+            self.closed_segments[end], self._padding[end] = self.last_store_ms, end - stop
             self.offset = end

@@ -29,10 +29,12 @@ class Query(NamedTuple):
     end_ms: int
     begin_offset: int
     end_offset: int  # Exclusive.
-    imported_end: int = 0  # Below it the clock may have gone back, so an entry's time can be too late.
+    ordered_from: int = (
+        0  # Below this offset the clock may have gone back, so an entry's time can be too late.
+    )
 
     def is_past(self, time_ms: int, offset: int) -> bool:
-        return offset >= self.end_offset or (time_ms > self.end_ms and offset >= self.imported_end)
+        return offset >= self.end_offset or (time_ms > self.end_ms and offset >= self.ordered_from)
 
 
 class Cursor(NamedTuple):

@@ -5,21 +5,35 @@ itself, before any limit applies.
 """
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from kerolox.protocol.hashing import key_hash
 from kerolox.protocol.record import Record, decode_record
-from kerolox.protocol.record_layout import MAX_RECORD_BYTES, PLACE_BYTES
+from kerolox.protocol.record_layout import MAX_RECORD_BYTES, PLACE_BYTES, RecordCursor
 from kerolox.store.errors import Expired, StoreError
-from kerolox.store.log.chunks import claimed_size, head_at, is_intact, is_stand_in, last_claimed_end
+from kerolox.store.log.chunks import (
+    claimed_size,
+    cursor_at,
+    head_at,
+    is_intact,
+    is_stand_in,
+    last_claimed_end,
+)
 from kerolox.store.log.commit_log import Log
+from kerolox.store.log.light_queues import light_places
+from kerolox.store.log.parked_records import COPIES_QUEUE, PARKED_TOPIC
 from kerolox.store.log.repair import LogRepair
 from kerolox.store.log.segments import SCAN_BYTES
+from kerolox.store.log.tables import CLOCK_STEPS
+from kerolox.store.log.writer import MAX_CLOCK_LAG_MS
 from kerolox.store.views.dispatch import Dispatcher
 from kerolox.store.views.index import Index
 from kerolox.store.views.index_file import DamagedIndex
 from kerolox.store.views.index_files import Cursor, Query
+from kerolox.store.views.queue_entries import ENTRY
+from kerolox.store.views.queues import Queue
 from kerolox.store.views.reader import MAX_REPAIR_ATTEMPTS, Reader
 from kerolox.store.views.rebuild import Rebuilder
 
@@ -37,7 +51,13 @@ class Bookmark(NamedTuple):
 
 class Lookup:
     def __init__(
-        self, log: Log, dispatcher: Dispatcher, reader: Reader, repair: LogRepair, rebuilder: Rebuilder
+        self,
+        log: Log,
+        dispatcher: Dispatcher,
+        reader: Reader,
+        repair: LogRepair,
+        rebuilder: Rebuilder,
+        wall_ms: Callable[[], int],
     ) -> None:
         self._log = log
         self._dispatcher = dispatcher
@@ -45,6 +65,7 @@ class Lookup:
         self._reader = reader
         self._repair = repair
         self._rebuilder = rebuilder
+        self._wall_ms = wall_ms
         self._bookmarks: deque[Bookmark] = deque(maxlen=MAX_BOOKMARKS)
 
     async def store_time(self, topic: str, queue_id: int, queue_offset: int) -> int | None:
@@ -55,15 +76,26 @@ class Lookup:
         queue = self._queues.by_key.get((topic, queue_id))
         if queue is None:
             return 0
-        low, high = queue.min, queue.max
-        while low < high and not queue.dropped:  # Store times never go back, so they can be bisected.
-            middle = (low + high) // 2
-            found_ms = await self.store_time(topic, queue_id, middle)
-            if found_ms is None or found_ms < time_ms + upper:
-                low = middle + 1
-            else:
-                high = middle
-        return 0 if queue.dropped else max(queue.min, low - upper)
+        found = await self._first_at(queue, time_ms + upper)
+        return 0 if queue.dropped else max(queue.first, found - upper)
+
+    async def first_log_offsets(self, queues: list[Queue]) -> list[int]:
+        """Where the first live message of each queue lies. It raises if damage hides that."""
+        verified = partial(self._queues.files.verified_offset, self._log.segments)
+        places = [(queue.key, queue.first) for queue in queues]
+        tails = [
+            queue.tail_entries(queue.first, 1) if queue.first >= queue.saved else b"" for queue in queues
+        ]
+        found = await self._log.read(
+            lambda: [
+                ENTRY.unpack(tail)[0] if tail else verified(*at)
+                for at, tail in zip(places, tails, strict=True)
+            ]
+        )
+        return [
+            await self._mended_offset(*key, first) if offset is None else offset
+            for (key, first), offset in zip(places, found, strict=True)
+        ]
 
     async def by_offset(self, offset: int) -> bytes | None:
         """The record's queue has the last word, since a body can hold what looks like a record."""
@@ -78,7 +110,8 @@ class Lookup:
         except (Expired, IndexError, ValueError):
             return None
         found = await self._record_at(name, queue_id, queue_offset)
-        return found if found and claimed_size(found, offset) and not is_stand_in(found) else None
+        is_message = found and claimed_size(found, offset) and not is_stand_in(found)
+        return found if found and is_message and self._is_live(found) else None
 
     async def by_key(
         self,
@@ -99,8 +132,11 @@ class Lookup:
             born_at = max(self._log.start, self._queues.dropped_at.get(topic, 0))
             end = self._dispatcher.offset if before is None else min(before, self._dispatcher.offset)
             life = index.life
+            # The index gives what follows a step of the clock the latest time that it has seen.
+            is_blurred = any(span_ms[1] < ms for ms in self._dispatcher.state.table(CLOCK_STEPS).values())
+            ordered_from = end if is_blurred else self._log.segments.imported_end
             try:
-                query = Query(key_hash(topic, key), *span_ms, born_at, end, self._log.segments.imported_end)
+                query = Query(key_hash(topic, key), *span_ms, born_at, end, ordered_from)
                 found = await self._search(index, query, (topic, key, unique), limit, max_bytes)
                 if life == index.life:
                     return found
@@ -108,6 +144,56 @@ class Lookup:
                 if life == index.life:
                     await self._rebuilder.index(index, str(error))
         raise StoreError("the key index stays damaged though it was rebuilt. Check the disk.")
+
+    async def _first_at(self, queue: Queue, time_ms: int) -> int:
+        """Store times rise between the clock's steps back, so each such run of them is bisected in turn.
+
+        Messages whose times have yet to come were stored while the clock was ahead, so at the step.
+        """
+        low, end, ahead_from = queue.first, queue.max, None
+        future_ms = self._wall_ms() + MAX_CLOCK_LAG_MS
+        steps = sorted(map(int, self._dispatcher.state.table(CLOCK_STEPS)))
+        for step in [step for step in steps if step > self._log.start]:
+            high = await self._bisect(queue, low, end, RecordCursor.log_offset, step)
+            ahead = await self._bisect(queue, low, high, RecordCursor.store_ms, future_ms)
+            found = await self._bisect(queue, low, ahead, RecordCursor.store_ms, time_ms)
+            if found < ahead:
+                return ahead_from if found == low and ahead_from is not None else found
+            if low < ahead or ahead_from is None:
+                ahead_from = ahead if ahead < high else None
+            low = high
+        found = await self._bisect(queue, low, end, RecordCursor.store_ms, time_ms)
+        return ahead_from if found == low and ahead_from is not None and time_ms < future_ms else found
+
+    async def _bisect(
+        self, queue: Queue, low: int, high: int, field: Callable[[RecordCursor], int], least: int
+    ) -> int:
+        """The first of these messages in which a field has at least this value, or `high`."""
+        while low < high and not queue.dropped:
+            middle = (low + high) // 2
+            record = await self._record_at(*queue.key, middle)
+            if record is None or field(cursor_at(record)) < least:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    def _is_live(self, record: bytes) -> bool:
+        """Whether it still waits, or any queue that it is in still serves it."""
+        _, _, topic, queue_id, queue_offset, _, properties = head_at(record)
+        name = topic.decode()
+        if name == PARKED_TOPIC and (queue_id == COPIES_QUEUE or self._dispatcher.parked.get(queue_offset)):
+            return True
+        places = {(light, 0): at for light, at in light_places(topic, properties).items()}
+        places[name, queue_id] = queue_offset
+        return any(
+            key in self._queues.by_key and at >= self._queues.by_key[key].first for key, at in places.items()
+        )
+
+    async def _mended_offset(self, topic: str, queue_id: int, queue_offset: int) -> int:
+        """A message that has gone meanwhile tells nothing of the next, so the log's start stands in."""
+        record = await self._record_at(topic, queue_id, queue_offset)
+        return cursor_at(record).log_offset() if record else self._log.start
 
     async def _search(
         self, index: Index, query: Query, sought: tuple[str, str, bool], limit: int, room_bytes: int
@@ -130,7 +216,7 @@ class Lookup:
                     return found
                 if not record:
                     await self._check_is_not_log_damage(offset)
-                if _matches(record, offset, query, *sought):
+                if _matches(record, offset, query, *sought) and self._is_live(record):
                     if found and len(record) > room_bytes:
                         return found
                     found.append(record)

@@ -1,11 +1,12 @@
 """The queues as a view: each one's range, and its newest entries, which wait for the next checkpoint.
 
 Invariant: entries [min, saved) are in the queue's files, and [saved, max) are in its `tail`.
+Those of [min, first) have expired, though the log still holds their records.
 A dropped topic's files are deleted before any entry of its next life is written.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from zlib_ng.zlib_ng import crc32
 from kerolox.store.errors import StoreError
 from kerolox.store.host import Worker
 from kerolox.store.log.segments import Segments, make_folder, remove_folder
-from kerolox.store.log.tables import STATE_TOPIC, DropQueues, NextOffset
+from kerolox.store.log.tables import EXPIRED, STATE_TOPIC, Delete, DropQueues, NextOffset, read_expiry
 from kerolox.store.log.writer import Writer
 from kerolox.store.views.queue_entries import ENTRY
 from kerolox.store.views.queue_files import QueueFiles, Run
@@ -28,15 +29,18 @@ READ_AHEAD_OVERHEAD_BYTES = 256  # For each of them.
 
 
 class Queue:
-    __slots__ = ("dropped", "key", "max", "min", "open_crc", "saved", "tail")
+    __slots__ = ("dropped", "first", "key", "max", "min", "open_crc", "saved", "tail")
 
     def __init__(self, key: QueueKey, min_offset: int, max_offset: int) -> None:
         self.key = key
-        self.min = min_offset
+        self.min = self.first = min_offset
         self.saved = self.max = max_offset
         self.open_crc = 0  # Of the saved entries behind the last whole block.
         self.tail = bytearray()
         self.dropped = False
+
+    def raise_min(self, offset: int) -> None:
+        self.min, self.first = max(self.min, offset), max(self.first, offset)
 
     def tail_entries(self, first: int, count: int) -> bytes:
         start = (first - self.saved) * ENTRY.size
@@ -85,6 +89,8 @@ class Queues(View):
             self._add((topic, queue_id), min_offset, max_offset)
         for queue, crc in zip(self, saved.get("open_crcs", ()), strict=False):  # Release 1 has none.
             queue.open_crc = crc
+        for topic, queue_id, first in saved.get("firsts", ()):
+            self.by_key[topic, queue_id].first = first
 
     def reset(self) -> None:
         remove_folder(self._segments.disk, self.files.crc_folder)
@@ -106,6 +112,8 @@ class Queues(View):
             match operation:
                 case DropQueues(topic):
                     self._drop(topic, scan.operations_at)
+                case Delete(table, expiry) if table == EXPIRED:
+                    self._expire(*read_expiry(expiry))
                 case NextOffset(topic, queue_id, queue_offset):
                     changed[self._queue_at((topic, queue_id), queue_offset, scan.operations_at).key] = None
 
@@ -116,7 +124,8 @@ class Queues(View):
             for queue in self
             if queue.tail
         }
-        content = {"ranges": ranges, "dropped_at": dict(self.dropped_at)}
+        firsts = [(*queue.key, queue.first) for queue in self if queue.first > queue.min]
+        content = {"ranges": ranges, "firsts": firsts, "dropped_at": dict(self.dropped_at)}
         return partial(self._save, list(self._undeleted_topics), list(self), runs, content)
 
     def restate(self, writer: Writer) -> Iterator[NextOffset]:
@@ -126,20 +135,29 @@ class Queues(View):
             if topic != STATE_TOPIC and (next_offset or writer.has_light_queue(topic)):
                 yield NextOffset(topic, queue_id, next_offset)
 
+    async def first_from(self, queues: Sequence[Queue], log_offset: int) -> list[int]:
+        """Where each queue reaches a log offset. Over a damaged entry the answer is too low."""
+        if not log_offset:
+            return [queue.min for queue in queues]
+        in_tail = [queue.search_tail(log_offset) for queue in queues]
+        spans = [(queue.key, queue.min, queue.saved) for queue in queues]
+        first_kept = partial(self.files.first_kept, self._segments, log_offset)
+        return await self._worker.run(
+            lambda: [
+                at if at > span[2] else first_kept(*span) for at, span in zip(in_tail, spans, strict=True)
+            ]
+        )
+
     async def trim(self, log_start: int) -> Callable[[], object]:
         queues = [queue for queue in self if queue.min < queue.max]
-        in_tail = [queue.search_tail(log_start) for queue in queues]
-        spans = [(queue.key, queue.min, queue.saved) for queue in queues]
-        first_kept = partial(self.files.first_kept, self._segments, log_start)
-        in_files = await self._worker.run(lambda: [first_kept(*span) for span in spans])
+        kept = await self.first_from(queues, log_start)
 
         def forget() -> None:
             self.dropped_at = {topic: at for topic, at in self.dropped_at.items() if at > log_start}
-            for queue, from_tail, from_files in zip(queues, in_tail, in_files, strict=True):
-                new_min = max(queue.min, from_tail if from_tail > queue.saved else from_files)
+            for queue, new_min in zip(queues, kept, strict=True):
                 if new_min // self.files.file_entries > queue.min // self.files.file_entries:
                     self._expired[queue] = new_min
-                queue.min = new_min
+                queue.raise_min(new_min)
 
         return forget
 
@@ -221,6 +239,11 @@ class Queues(View):
                 f"but {queue.max:,} comes next. Run `kerolox store rebuild`, or failing that `salvage`."
             )
         return queue
+
+    def _expire(self, topic: str, queue_id: int, first: int, as_of: int) -> None:
+        queue = self.by_key.get((topic, queue_id))
+        if queue and self.dropped_at.get(topic, -1) < as_of:
+            queue.first = max(queue.first, min(first, queue.max))
 
     def _drop(self, topic: str, log_offset: int) -> None:
         for queue in self._by_topic.pop(topic, []):

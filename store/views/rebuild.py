@@ -81,7 +81,7 @@ class Rebuilder:
         expected, end, was_damaged = first, queue.saved, False
         while expected < end and not queue.dropped:
             if offset >= self._dispatcher.offset:
-                queue.min = max(queue.min, end)  # The log holds none of the rest, so they have expired.
+                queue.raise_min(end)  # The log holds none of the rest, so they have expired.
                 break
             chunk = await self._next_chunk(offset)
             offset = chunk.end
@@ -89,7 +89,7 @@ class Rebuilder:
             if run is None:
                 continue
             if run.first > expected:  # So have those before the first that it holds.
-                queue.min = max(queue.min, run.first)
+                queue.raise_min(run.first)
             expected = run.end
             if not await self._log.read(partial(self._queue_files.holds, run)):
                 await self._save(queue, run)

@@ -173,8 +173,7 @@ def test_clocks_that_jump_cause_no_election_and_no_loss(make_kerolox_cluster):
             set_clock(other, 400 * days)
             until(lambda days=days: abs(master_clock_ahead_days() - days) < 0.1, "the clock to jump")
             run.wait_for_writes(300)
-            # Store times follow the jump forward, and not the one back.
-            assert newest_store_ms() > time.time() * 1000 + DAY_MS
+            assert abs((newest_store_ms() - time.time() * 1000) / DAY_MS - days) < 0.1
         assert run.count_elections() == 0
         with run.fault("kill-master"):
             run.wait_for_writes()

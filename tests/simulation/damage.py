@@ -77,7 +77,7 @@ class Damage:
         machine = self._machines.get(self._plan.rotting)
         if machine is None:
             return None
-        ledger, start = self._invariants.ledger, self._invariants.history.expired_below
+        ledger, start = self._invariants.ledger, self._invariants.trimmed_to
         others = [each for each in self._machines.values() if each is not machine]
         records = list(_records(ledger, start, min(len(ledger), machine.disk.durable_mark())))
         if not records:

@@ -10,6 +10,7 @@ from kerolox.protocol.record import Record, decode_record
 from tests.simulation.parked_rules import ParkedRules
 from tests.simulation.plan import GROUP
 from tests.simulation.raft_rules import RaftRules
+from tests.simulation.retention_rules import RetentionRules
 
 ANSWER_WITHIN_S = 2.5
 EARLY_WITHIN_S = 1.0
@@ -21,6 +22,8 @@ class Invariants:
         self.raft = RaftRules(world, plan.cluster.required_in_sync(GROUP), self.moment)
         self.ledger = bytearray()
         self.parked = ParkedRules(world, history, self.ledger, self.moment)
+        self.retention = RetentionRules(world, plan.cluster.store, history, self.ledger, self.moment)
+        self.trimmed_to = 0
         self.world = world
         self.history = history
         self._plan = plan
@@ -44,7 +47,7 @@ class Invariants:
         group, end = self.raft.group, len(self.ledger)
         for name, directory_id in group.in_sync.items() if group else ():
             machine = self._machines[name]
-            start = max(self._durable_to[name], self.history.expired_below)
+            start = max(self._durable_to[name], self.trimmed_to)
             if start < end and machine.directory_id == directory_id:
                 self._durable_to[name] = end
                 if (offset := self._first_difference(machine, start, end, durable=True)) is not None:
@@ -56,12 +59,14 @@ class Invariants:
 
     def check_confirmed(self, process, start, end):
         machine, known = process.machine, len(self.ledger)
-        start = max(start, self.history.expired_below)
+        start = max(start, self.trimmed_to)
         if (offset := self._first_difference(machine, start, min(end, known), durable=False)) is not None:
             self.world.fail("confirmed-stays", f"{process.name} confirmed other bytes at offset {offset}")
         if end > known:
             self.ledger += machine.log_bytes(known, end)
             self.check_members()
+            if self._plan.expires:
+                self.retention.follow(machine)
             if self._plan.waits:
                 self.parked.follow(machine)
 
@@ -79,14 +84,10 @@ class Invariants:
                 "one-master", f"{self._masters[epoch].name} and {process.name} were masters in epoch {epoch}"
             )
 
-    def check_trim(self, process, log_start, log_end):
-        store = self._plan.cluster.store
-        if (
-            store.retention_bytes is None
-            or log_end - log_start <= store.retention_bytes - 2 * store.segment_size_bytes
-        ):
-            self.world.fail("retention-bound", f"{process.name} keeps only {log_start} to {log_end}")
-        self.history.expired_below = log_start
+    def note_trim(self, process, log_start):
+        if not self._plan.expires:
+            self.world.fail("retention-bound", f"{process.name} trims a log that is to keep everything")
+        self.trimmed_to = log_start
         self.moment("trim", process.machine)
 
     def check_acknowledged(self, message_id):
@@ -202,8 +203,8 @@ class _Watch:
         if log.confirmed > self._confirmed:
             invariants.check_confirmed(self._process, self._confirmed, log.confirmed)
             self._confirmed = log.confirmed
-        if dispatcher.trim_to > invariants.history.expired_below:
-            invariants.check_trim(self._process, dispatcher.trim_to, log.end)
+        if dispatcher.trim_to > invariants.trimmed_to:
+            invariants.note_trim(self._process, dispatcher.trim_to)
         if dispatcher.offset == len(invariants.ledger):
             invariants.parked.check_table(self._process.name, dispatcher.parked)
 

@@ -110,9 +110,8 @@ class Life(Simulation):
             plan = draw_plan(random)
             replicas = len(plan.cluster.replicas(GROUP))
             if (replicas, len(plan.cluster.nodes) - replicas) in cls.shapes and not plan.answers_early:
-                store = (
-                    replace(plan.cluster.store, retention_bytes=None) if cls.keeps_all else plan.cluster.store
-                )
+                limits = {"retention_bytes": None, "retention_ms": 10**10} if cls.keeps_all else {}
+                store = replace(plan.cluster.store, **limits)
                 cluster = replace(plan.cluster, store=store, min_in_sync=None)
                 return replace(
                     plan, cluster=cluster, rotting=None, fault_s=2, waits=plan.waits and not cls.keeps_all

@@ -28,7 +28,7 @@ from kerolox.store.log import recovery
 from kerolox.store.log.flusher import Flusher
 from kerolox.store.parking import Parking
 from kerolox.store.small_file import SmallFile
-from kerolox.store.upkeep import retention
+from kerolox.store.upkeep import ages, expiry, retention
 from kerolox.store.views.parked import ParkedView
 from kerolox.store.views.queues import Queues
 from kerolox.store.views.reput import Reput
@@ -145,7 +145,9 @@ WAIT_MUTANTS = {
             "parked, Outcome.RECALLED); call.answer(handle.unique_key)",
         ),
     ],
-    "trim-past-a-pending-message": [Patch(retention.retain, " and dispatcher.parked:", " and False:")],
+    "trim-past-a-pending-message": [
+        Patch(retention.Retention._free, " and dispatcher.parked:", " and False:")
+    ],
     "checkpoint-no-changes-of-waits": [Patch(ParkedView.checkpoint, "[changes] if changes else []", "[]")],
     "deliver-to-a-deleted-topic": [Patch(ParkedView.apply, "self.table.count_for(operation.topic)", "False")],
 }
@@ -161,12 +163,19 @@ FEATURE_MUTANTS = {
         Patch(filters.sift, "len(records), next_offset)", "len(records), next_offset + 1)")
     ],
 }
-MUTANTS |= WAIT_MUTANTS | FEATURE_MUTANTS
+AGE_MUTANTS = {
+    "expire-what-is-owed": [Patch(expiry.judge_queue, "[] if delete_unread else", "[] if True else")],
+    "trim-past-what-is-owed": [Patch(retention.Retention._free, " if end <= live", "")],
+    "count-no-losses": [Patch(retention.Retention._expire_now, "verdict.losses.items()", "()")],
+    "overstate-ages-after-a-failover": [Patch(ages.Ages.now_ms, "self._began_ms +", "9 * self._began_ms +")],
+}
+MUTANTS |= WAIT_MUTANTS | FEATURE_MUTANTS | AGE_MUTANTS
 
 # Most seeds are too short, or have the wrong settings, for these to show. The others are passed over.
 NEEDS = {
     **dict.fromkeys(WAIT_MUTANTS, lambda plan: plan.waits),
     **dict.fromkeys(FEATURE_MUTANTS, lambda plan: plan.features),
+    **dict.fromkeys(AGE_MUTANTS, lambda plan: plan.expires and not plan.cluster.store.retention_bytes),
     "answer-early-for-ever": lambda plan: plan.answers_early and plan.fault_s > 3,
     "never-give-up-on-a-send": lambda plan: plan.fault_s > 3,
 }

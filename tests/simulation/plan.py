@@ -43,6 +43,11 @@ class Plan:
     def answers_early(self):
         return not (self.cluster.sync_flush and self.cluster.sync_replication)
 
+    @property
+    def expires(self):
+        store = self.cluster.store
+        return store.retention_bytes is not None or store.retention_ms < StoreSettings.retention_ms
+
     def __str__(self):
         cluster, store = self.cluster, self.cluster.store
         replicas = len(cluster.replicas(GROUP))
@@ -50,7 +55,8 @@ class Plan:
             f"replicas {replicas}, witnesses {len(cluster.nodes) - replicas}, "
             f"min_in_sync {cluster.required_in_sync(GROUP)}, sync_flush {cluster.sync_flush}, "
             f"sync_replication {cluster.sync_replication}, segments of {store.segment_size_bytes} bytes, "
-            f"retention_bytes {store.retention_bytes}, disk {self.disk_s * 1000:.1f} ms, "
+            f"retention_bytes {store.retention_bytes}, retention_ms {store.retention_ms}, "
+            f"delete_unread {store.delete_unread}, disk {self.disk_s * 1000:.1f} ms, "
             f"network {self.latency_s * 1000:.1f} ms, faults for {self.fault_s:.1f} s, waits {self.waits}, "
             f"features {self.features}"
         )
@@ -97,9 +103,12 @@ def draw_plan(random):
 def _draw_store(random, rots):
     segment_bytes = random.choice([4096, 4096, 8192, 32768])
     retains = segment_bytes == 4096 and random.random() < 0.6
+    ages = segment_bytes == 8192 and random.random() < 0.6
     return StoreSettings(
         segment_size_bytes=segment_bytes,
         retention_bytes=segment_bytes * random.randint(1, 3) if retains else None,
+        retention_ms=random.choice([300, 1000]) if ages else StoreSettings.retention_ms,
+        delete_unread=ages and random.random() < 0.4,
         queue_file_entries=random.choice([4, 16, 100]),
         index_slots=random.choice([3, 17]),
         index_entries=random.choice([24, 200]),

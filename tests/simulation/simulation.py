@@ -165,7 +165,7 @@ class Simulation:
                 return (
                     f"{machine.name} has dispatched {store.dispatched} of {store.log_end}; {end} is confirmed"
                 )
-            start = self.history.expired_below
+            start = self.invariants.trimmed_to
             if machine.flipped and machine.log_bytes(start, end) != self.invariants.ledger[start:]:
                 return f"{machine.name} has not mended its log"
         if (ticket := self.invariants.parked.overdue(self.machines[group.master].wall_ms())) is not None:
@@ -173,7 +173,7 @@ class Simulation:
         return None
 
     def _judge(self):
-        start, end = self.history.expired_below, len(self.invariants.ledger)
+        start, end = self.invariants.trimmed_to, len(self.invariants.ledger)
         for machine in self.replicas:
             self.history.log_digests[machine.name] = f"{crc32(machine.log_bytes(start, end)):08x}"
         verdict = check(self.history)

@@ -13,6 +13,7 @@ SEEDS = range(4)
 QUIET_STORE = {
     "segment_size_bytes": 2**17,
     "retention_bytes": None,
+    "retention_ms": 10**10,
     "checkpoint_interval_ms": 10**6,
     "checkpoint_interval_bytes": 2**30,
 }

@@ -44,9 +44,27 @@ async def settle(store, writer=None):
     await until(lambda: store.dispatched >= store.confirmed)
 
 
-async def lead(store, on_written=lambda chunk: None):
+class Claims:
+    """Stands in for the consumer groups: a list of claims for each queue."""
+
+    def __init__(self):
+        self.by_queue = {}
+
+    async def survey(self, ages, disk_used_share):
+        pass
+
+    async def before_expiry(self, topic, queue_id, offsets):
+        pass
+
+    def on(self, topic, queue_id):
+        return self.by_queue.get((topic, queue_id), [])
+
+
+async def lead(store, on_written=lambda chunk: None, claims=None):
     await settle(store)
-    return store.begin_writing(HOST, on_written)
+    writer = store.begin_writing(HOST, on_written)
+    store.begin_retention(writer, claims or Claims())
+    return writer
 
 
 async def fill(store, count, topic="T", queues=1, size=100):

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections import defaultdict
 from contextlib import suppress
+from itertools import pairwise
 from random import Random
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from kerolox.protocol.batch import encode_batch
 from kerolox.protocol.record import Record, decode_record
 from kerolox.store import STATE_TOPIC, Chunk, Clear, Delete, DiskFull, DropQueues, Expired, Put, StoreError
+from kerolox.store.log.tables import CLOCK_STEPS, EXPIRED, read_expiry
 from tests.store.helpers import HOST, find, lead, read_queue, settle, stage, tiny, until
 from tests.store.simulated import Machine, run
 
@@ -49,6 +51,10 @@ class Model:
             for name, *fields in json.loads(record.body) if record.topic == STATE_TOPIC else ():
                 if name == "put":
                     tables[fields[0]][fields[1]] = fields[2]
+                elif name == "delete" and fields[0] == EXPIRED:
+                    topic, queue, first, as_of = read_expiry(fields[1])
+                    for each in queues[topic, queue][:first]:
+                        tables[EXPIRED][each.log_offset] = each.log_offset < as_of
                 elif name == "delete":
                     tables[fields[0]].pop(fields[1], None)
                 elif name == "clear":
@@ -226,18 +232,19 @@ class Trial:
         """Retention may move the log's start under a check, which then starts again."""
         store = self.machine.store
         while True:
-            log_start = store.log_start
+            log_start, dispatched = store.log_start, store.dispatched
             try:
                 return await self.compare(store, log_start)
             except (AssertionError, Expired):
-                if store.log_start == log_start:
+                if (store.log_start, store.dispatched) == (log_start, dispatched):
                     raise
 
     async def compare(self, store, log_start):
         queues, tables, trim = self.model.replay(store.dispatched)
         assert log_start <= trim
         times = [record.store_ms for record in self.model.records]
-        assert times == sorted(times)
+        steps = {int(at) for at in self.model.replay(self.model.end)[1][CLOCK_STEPS]}
+        assert sum(later < earlier for earlier, later in pairwise(times)) <= len(steps)
         offset, data = log_start, b""
         while offset < store.log_end:
             chunk = await store.read_chunk(offset, 5000)
@@ -249,7 +256,11 @@ class Trial:
             for queue in range(2):
                 everything = queues[topic, queue]
                 assert [record.queue_offset for record in everything] == list(range(len(everything)))
-                live = [record for record in everything if record.log_offset >= log_start]
+                live = [
+                    record
+                    for record in everything
+                    if record.log_offset >= log_start and not tables[EXPIRED].get(record.log_offset)
+                ]
                 assert store.queue_range(topic, queue) == (len(everything) - len(live), len(everything))
                 assert await read_queue(store, topic, queue) == live
                 tagged = await read_queue(store, topic, queue, frozenset("x"))

@@ -5,12 +5,19 @@ import asyncio
 import pytest
 
 from kerolox.store import DropQueues, StoreError
-from kerolox.store.log.parked_records import PARKED, SOURCE, Kind, Message, Outcome
+from kerolox.store.log.parked_records import (
+    COPIES_QUEUE,
+    PARKED,
+    PARKED_TOPIC,
+    SOURCE,
+    Kind,
+    Message,
+    Outcome,
+)
 from tests.store.helpers import HOST, copy_log, fill, lead, read_queue, settle, stage, tiny, until
 from tests.store.simulated import DATA, Machine, simulated
 
-HOUR_MS = 3600_000
-BY_AGE = tiny(retention_ms=HOUR_MS, retention_interval_ms=100, disk_reserve_bytes=4096)
+BY_AGE = tiny(retention_ms=10_000, retention_interval_ms=100, disk_reserve_bytes=4096)
 
 
 def park(store, body, topic="T"):
@@ -34,12 +41,11 @@ async def with_timers(count, body_bytes=0):
 
 
 async def age(machine):
-    """Lead for a while, two hours later."""
+    """Lead for longer than the retention."""
     store = machine.store
-    machine.clock_shift_ms += 2 * HOUR_MS
     machine.listen(on_durable=lambda: store.confirm(store.durable_end))
     writer = await lead(store)
-    await asyncio.sleep(3)
+    await asyncio.sleep(13)
     writer.close()
     await settle(store)
 
@@ -55,7 +61,7 @@ async def test_timers_outlive_retention_pin_no_log_and_reach_a_rebuild_and_a_new
         await fill(store, 60)
         closed_end = store.log_end // 4096 * 4096
         await age(machine)
-        assert (store.log_start, await pending(store)) == (closed_end, expected)
+        assert (store.log_start >= closed_end, await pending(store)) == (True, expected)
 
     slave = await Machine(BY_AGE).open()
     await slave.reset(store.log_start)
@@ -73,7 +79,7 @@ async def test_a_log_that_is_mostly_pending_is_not_rewritten_until_that_frees_mo
     machine = await with_timers(30, 200)
     store, end = machine.store, machine.store.log_end
     await age(machine)
-    assert (store.log_start, store.log_end) == (0, end)
+    assert (store.log_start, store.queue_range(PARKED_TOPIC, COPIES_QUEUE)) == (0, (0, 0))
     await fill(store, 100)
     await age(machine)
     assert store.log_start > end and len(await pending(store)) == 30

@@ -1,24 +1,41 @@
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
-from kerolox.store import STATE_TOPIC, Delete, DiskFull, DropQueues, Expired, Put, StoreError
+from kerolox.store import Delete, DiskFull, DropQueues, Expired, Put, StoreError
+from kerolox.store.log.origin import Origin
+from kerolox.store.log.tables import expiry_of
 from kerolox.store.upkeep import retention
+from kerolox.store.upkeep.expiry import Claim
 from kerolox.store.views.queue_files import BLANK_ENTRY
-from tests.store.helpers import copy_log, fill, find, lead, read_queue, settle, snapshot, stage, tiny, until
+from tests.store.helpers import (
+    Claims,
+    copy_log,
+    fill,
+    find,
+    lead,
+    read_queue,
+    settle,
+    snapshot,
+    stage,
+    tiny,
+    until,
+)
 from tests.store.simulated import DATA, Machine, simulated
 
-HOUR_MS = 3600_000
-BY_AGE = tiny(retention_ms=HOUR_MS, retention_interval_ms=100)
+RETENTION_MS = 20_000
+YEAR_MS = 365 * 24 * 3600_000
+BY_AGE = tiny(retention_ms=RETENTION_MS, retention_interval_ms=100)
 
 
-async def let_retention_run(store):
-    writer = await lead(store)
-    for _ in range(3):
-        await asyncio.sleep(1)
-        await settle(store, writer)
+async def let_retention_run(store, seconds=3, claims=None):
+    writer = await lead(store, claims=claims)
+    with store.listening(on_durable=lambda: store.confirm(store.durable_end)):
+        await asyncio.sleep(seconds)
     writer.close()
+    await settle(store)
 
 
 async def with_expired_history():
@@ -30,12 +47,15 @@ async def with_expired_history():
     writer.close()
     await fill(store, 5, "Quiet", size=200)
     await fill(store, 62)
-    machine.clock_shift_ms += 2 * HOUR_MS
+    await let_retention_run(store, 19)
+    writer = await lead(store)
+    writer.close_segment()
+    writer.close()
     await fill(store, 20)
     writer = await lead(store)
     writer.stage_changes([Delete("topics", "gone")])
     writer.close()
-    await let_retention_run(store)
+    await let_retention_run(store, 5)
     return machine
 
 
@@ -54,9 +74,9 @@ async def test_retention_by_age_deletes_all_three_kinds_of_file():
     store = machine.store
     low, high = store.queue_range("T", 0)
     records = await read_queue(store)
-    assert (store.log_start, records[0].log_offset, high) == (12288, 12288, 82)
+    assert (store.log_start, records[0].log_offset, low, high) == (16384, 20480, 62, 82)
     assert await find(store, "all") == records[::-1]
-    assert machine.disk.files(DATA / "commitlog")[0] == machine.segment(12288)
+    assert machine.disk.files(DATA / "commitlog")[0] == machine.segment(16384)
     assert int(machine.disk.files(DATA / "consumequeue" / "T")[0].name) == low // 8 * 160 > 0
     assert len(machine.disk.files(DATA / "index")) <= 2 * len(records) // 15 + 2
     kept = {path.name for folder in ("consumequeue/T", "index") for path in machine.disk.files(DATA / folder)}
@@ -74,9 +94,8 @@ async def test_retention_by_age_deletes_all_three_kinds_of_file():
 async def test_nothing_is_deleted_before_its_time():
     machine = Machine(BY_AGE)
     await fill(await machine.open(), 60)
-    machine.clock_shift_ms += HOUR_MS - 10_000
-    await let_retention_run(machine.store)
-    assert (machine.store.log_start, machine.store.queue_range(STATE_TOPIC, 0)) == (0, (0, 0))
+    await let_retention_run(machine.store, 19.9)
+    assert (machine.store.log_start, machine.store.queue_range("T", 0)) == (0, (0, 60))
 
 
 @simulated
@@ -124,7 +143,7 @@ async def test_reseeding_begins_from_a_snapshot_and_queues_start_late_behind_bla
     assert await read_queue(store) == await read_queue(master)
     blanks = store.queue_range("T", 0)[0] % 8
     entries = slave.disk.contents(slave.disk.files(DATA / "consumequeue" / "T")[0])
-    assert entries.startswith(BLANK_ENTRY * blanks + store.log_start.to_bytes(8))
+    assert entries.startswith(BLANK_ENTRY * blanks + (await read_queue(store))[0].log_offset.to_bytes(8))
     assert blanks > 0
 
 
@@ -133,11 +152,11 @@ async def test_only_the_master_advances_the_log_s_start():
     master, slave = Machine(BY_AGE), Machine(BY_AGE)
     await fill(await master.open(), 60)
     await copy_log(master.store, await slave.open())
-    master.clock_shift_ms = slave.clock_shift_ms = 2 * HOUR_MS
     await asyncio.sleep(60)
     assert master.store.log_start == slave.store.log_start == 0
     await lead(master.store, slave.store.append_copy)
-    await asyncio.sleep(1)
+    master.listen(on_durable=lambda: master.store.confirm(master.store.durable_end))
+    await asyncio.sleep(25)
     await settle(slave.store)
     await settle(master.store)
     await asyncio.sleep(2)
@@ -150,8 +169,8 @@ async def test_the_log_s_start_never_passes_the_newest_confirmed_snapshot():
     machine = Machine(BY_AGE)
     store = await machine.open()
     await fill(store, 60)
-    machine.clock_shift_ms = 2 * HOUR_MS
     writer = await lead(store)
+    await snapshot(store, writer, 4096)
     await asyncio.sleep(60)
     assert (store.log_start, writer.end > store.confirmed) == (0, True)
     with pytest.raises(StoreError, match="would pass its snapshot"):
@@ -163,7 +182,7 @@ async def test_the_log_s_start_never_passes_the_newest_confirmed_snapshot():
 
 @simulated
 async def test_a_full_node_can_still_write_a_snapshot_and_free_its_disk():
-    machine = Machine(tiny(retention_ms=HOUR_MS, retention_interval_ms=100, disk_reserve_bytes=4096))
+    machine = Machine(tiny(retention_ms=RETENTION_MS, retention_interval_ms=100, disk_reserve_bytes=4096))
     store = await machine.open()
     await fill(store, 100)
     writer = await lead(store)
@@ -174,8 +193,8 @@ async def test_a_full_node_can_still_write_a_snapshot_and_free_its_disk():
     with pytest.raises(DiskFull):
         stage(writer)
     machine.listen(on_durable=lambda: store.confirm(store.durable_end))
-    machine.clock_shift_ms = 2 * HOUR_MS
-    await until(lambda: not store.nearly_full)
+    await settle(store, writer)
+    await until(lambda: not store.nearly_full, timeout_s=25)
     assert (stage(writer)[1], machine.failures) == (101, [])
 
 
@@ -227,3 +246,114 @@ async def test_a_snapshot_in_slices_undoes_nothing_that_was_staged_between_them(
             writer.next_queue_offset("T", 2),
         ]
         assert "Dropped" not in {queue.key[0] for queue in replica._components.dispatcher.queues}
+
+
+def owing(offset, holds=True):
+    claims = Claims()
+    claims.by_queue["T", 0] = [Claim("g", offset, holds)]
+    return claims
+
+
+@simulated
+async def test_a_message_expires_in_the_open_segment_for_pulls_keys_and_ids_on_every_replica():
+    machine = Machine(BY_AGE)
+    store = await machine.open()
+    offsets = await fill(store, 10)
+    await let_retention_run(store, 25, owing(4))
+    slave = await Machine(BY_AGE).open()
+    await copy_log(store, slave)
+    for replica in (slave, await machine.restart()):
+        assert (replica.log_start, replica.queue_range("T", 0)) == (0, (4, 10))
+        assert [record.queue_offset for record in await find(replica, "all")] == [9, 8, 7, 6, 5, 4]
+        assert [bool(await replica.find_by_offset(at)) for at in offsets[3:5]] == [False, True]
+        assert await replica.offset_at_time("T", 0, 0) == 4
+    await let_retention_run(slave, 1, owing(10))  # The ages have failed over too.
+    assert (slave.log_start, slave.queue_range("T", 0), slave.state.table("losses")) == (4096, (10, 10), {})
+
+
+@pytest.mark.parametrize(
+    ("settings", "holds", "first"),
+    [
+        ({}, True, 13),
+        ({}, False, 50),
+        ({"delete_unread": True}, True, 50),
+        ({"retention_bytes": 6000}, True, 36),
+    ],
+)
+@simulated
+async def test_what_is_owed_stays_or_is_counted_as_lost(settings, holds, first):
+    store = await Machine(replace(BY_AGE, **settings)).open()
+    await fill(store, 50)
+    await let_retention_run(store, 21 if not settings.get("retention_bytes") else 0.3, owing(13, holds))
+    assert store.queue_range("T", 0) == (first, 50)
+    assert store.state.table("losses").get("g", 0) == first - 13
+    assert store.retention.held_by == (("g", "T") if first == 13 else None)
+
+
+@simulated
+async def test_a_size_limit_of_one_segment_keeps_the_newest_half_of_it_at_least():
+    store = await Machine(tiny(retention_bytes=4096, retention_interval_ms=100)).open()
+    await fill(store, 19)
+    assert 4096 < store.log_end < 4096 + 600
+    await let_retention_run(store)
+    assert store.queue_range("T", 0) == (0, 19)
+    for _ in range(20):
+        await fill(store, 3)
+        await let_retention_run(store, 0.5)
+        assert 2048 <= store.bytes_from(0) < 4096 + 2048
+
+
+@simulated
+async def test_a_log_with_nothing_left_to_expire_stands_still():
+    store = await Machine(BY_AGE).open()
+    await fill(store, 5)
+    await let_retention_run(store, 25)
+    end = store.log_end
+    await let_retention_run(store, 60)
+    assert (store.log_start, store.log_end) == (4096, end)
+
+
+@simulated
+async def test_an_expiry_leaves_the_next_life_of_its_topic_alone():
+    store = await Machine().open()
+    await fill(store, 5)
+    writer, as_of = await lead(store), store.dispatched
+    writer.stage_changes([DropQueues("T")])
+    stage(writer)
+    writer.stage_changes([expiry_of("T", 0, 5, as_of)])
+    await settle(store, writer)
+    assert store.queue_range("T", 0) == (0, 1)
+
+
+@simulated
+async def test_a_log_with_a_new_origin_counts_its_age_from_then():
+    store = await Machine(BY_AGE).open()
+    await fill(store, 5)
+    await let_retention_run(store, 19)
+    await store.adopt(Origin("restored", 0, ()))
+    await let_retention_run(store, 19)
+    assert store.queue_range("T", 0) == (0, 5)
+    await let_retention_run(store, 5)
+    assert store.queue_range("T", 0) == (5, 5)
+
+
+@pytest.mark.parametrize("error_ms", [YEAR_MS, -YEAR_MS])
+@simulated
+async def test_a_wrong_clock_deletes_nothing_and_leaves_expiry_and_searches_by_time_working(error_ms):
+    machine = Machine(BY_AGE)
+    await machine.open()
+    times = []
+    for shift_ms in (0, 0, error_ms, 0, 0):
+        machine.clock_shift_ms = shift_ms
+        times.append(machine.wall_ms())
+        await fill(await machine.restart(), 2)
+        await let_retention_run(machine.store, 2)
+    store = machine.store
+    stored = [record.store_ms for record in await read_queue(store)]
+    assert all(0 <= found - due < 1000 for found, due in zip(stored[::2], times, strict=True))
+    found = [await store.offset_at_time("T", 0, at) for at in (*times[:2], times[4], machine.wall_ms())]
+    assert found == [0, 2, 8, 10]
+    assert await store.offset_at_time("T", 0, times[3]) == (4 if error_ms > 0 else 6)
+    assert len(await store.find_by_key("T", "all", times[3], machine.wall_ms(), 100, 10**6)) == 4
+    await let_retention_run(store, 21)
+    assert store.queue_range("T", 0) == (10, 10)

@@ -76,6 +76,9 @@ FAILOVER = {("g", 1): ["a"], ("g", 2): ["b"]}
 
 BREACHES = {
     "lost": story(0, 1, final=[0]),
+    "owed-lost": story(
+        0, 1, 2, final=[None, None, 2], expired_below=200, commits=[Commit("g", 0, 1, 0.7, ACKNOWLEDGED)]
+    ),
     "moved": story(UNKNOWN, 0, final=[0, 1]),
     "two-messages": story(UNKNOWN, UNKNOWN, consumed=[1], final=[0, 1]),
     "vanished": story(0, UNKNOWN, consumed=[0, 1], final=[0]),

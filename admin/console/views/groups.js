@@ -42,6 +42,7 @@ const GROUP_COLUMNS = [
   ],
   ...LAG_COLUMNS,
   ["Dead letters", (row) => (row.dead_letters ? deadLettersLink(row) : NONE), "number"],
+  ["Lost", (row) => (row.lost_messages ? badge(count(row.lost_messages), "warn") : NONE), "number"],
 ];
 const MEMBER_COLUMNS = [
   ["Client id", (row) => literal(row.client_id)],
@@ -122,6 +123,7 @@ function summary(data) {
       ["Oldest unread", data.lag_messages ? duration(data.lag_ms) : NONE],
       ["Members", count(data.members.length)],
       ["Dead letters", deadLettersLink(data)],
+      ["Lost to retention", count(data.lost_messages)],
       [
         "Subscriptions",
         data.subscriptions.length ? data.subscriptions.map(subscription) : linksTo("topics", data.topics),

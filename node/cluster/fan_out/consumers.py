@@ -62,4 +62,5 @@ def _overview(parts: Sequence[results.GroupSummary | results.GroupDetail]) -> di
         for topic, each in by_topic.items()
     ]
     topics, letters = union(part.topics for part in parts), sum(part.dead_letters for part in parts)
-    return results.group_fields(parts[0].name, broadcasting, topics, lags, letters)
+    lost = sum(part.lost_messages for part in parts)
+    return results.group_fields(parts[0].name, broadcasting, topics, lags, letters, lost)

@@ -292,18 +292,19 @@ async def test_a_queue_that_nobody_pulls_is_flagged_but_not_one_whose_consumer_i
 
 @pytest.mark.parametrize("limit", ["age", "size"])
 async def test_a_group_is_warned_before_retention_takes_what_it_has_not_read(tmp_path, limit):
-    async with serving(tmp_path, store=replace(SMALL_STORE, retention_bytes=8 * 2**20)) as apis:
+    store = replace(SMALL_STORE, retention_bytes=8 * 2**20, delete_unread=limit == "age")
+    async with serving(tmp_path, store=store) as apis:
         api, wire = apis["a"], await apis["a"].cluster.wire("a")
         await api.create()
         (receipt,) = await api.send("a")
         await wire.commit("t", 0, "behind")
         await wire.commit("t", 1, "done")
-        if limit == "age":
-            later_ms = api.node._host.wall_ms() + 60 * 3600_000
-            object.__setattr__(api.node._host, "wall_ms", lambda: later_ms)
         for _ in range(1 if limit == "age" else 6):
             await wire.stored("filler", bytes(900_000))
         assert await api.warnings() == []
+        if limit == "age":
+            later_ms = api.node._host.wall_ms() + 60 * 3600_000
+            object.__setattr__(api.node._host, "wall_ms", lambda: later_ms)
         for _ in range(2):
             await wire.stored("filler", bytes(900_000))
         assert await api.warnings() == [("unread_near_retention", "behind", "t")]

@@ -111,10 +111,10 @@ async def test_a_huge_batch_is_handed_on_in_bounded_chunks():
 
 
 @simulated
-async def test_store_times_never_go_back():
+async def test_store_times_wait_for_a_clock_that_is_a_little_behind():
     first, second = Machine(), Machine()
     await fill(await first.open(), 1)
-    first.clock_shift_ms = second.clock_shift_ms = -3600_000
+    first.clock_shift_ms = second.clock_shift_ms = -9000
     await fill(first.store, 1)
     await fill(await first.restart(), 1)
     await copy_log(first.store, await second.open())

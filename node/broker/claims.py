@@ -1,0 +1,126 @@
+"""Tell retention what each consumer group has yet to read, and which groups are abandoned.
+
+A group is idle in a topic while no member subscribes to it and nothing is committed there. Since when is
+a table, in the time of the store's `Ages`, so a failover neither resets that nor overstates it.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from kerolox.node.broker.appender import Appender
+from kerolox.node.broker.errors import Refusal
+from kerolox.node.broker.groups import Groups
+from kerolox.node.broker.known_groups import KnownGroups
+from kerolox.node.broker.offsets import Offsets
+from kerolox.node.broker.pace import Pace
+from kerolox.node.broker.topics import Catalog
+from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
+from kerolox.store import Change, Delete, Put, StoreError
+from kerolox.store.upkeep.ages import Ages
+from kerolox.store.upkeep.expiry import Claim, is_abandoned
+
+IDLE = "idle_groups"  # For each group, its idle topics and since when.
+
+# Awaited before these dead letters of a group expire. It gives the first of them that is still owed.
+KeepLetters = Callable[[str, range], Awaitable[int]]
+
+
+async def hold_letters(group: str, offsets: range) -> int:
+    return offsets.start
+
+
+class GroupClaims:
+    def __init__(
+        self,
+        appender: Appender,
+        catalog: Catalog,
+        known: KnownGroups,
+        groups: Groups,
+        offsets: Offsets,
+        retention_ms: int,
+        keep_letters: KeepLetters,
+    ) -> None:
+        self._appender = appender
+        self._catalog = catalog
+        self._known = known
+        self._groups = groups
+        self._offsets = offsets
+        self._retention_ms = retention_ms
+        self._keep_letters = keep_letters
+        self._readers: dict[str, dict[str, bool]] = {}  # Topic to group to whether it holds messages back.
+        self._owed_letters: dict[str, int] = {}  # By topic, from `before_expiry` until `on`.
+
+    async def survey(self, ages: Ages, disk_used_share: float) -> None:
+        self.flush()
+        pace, self._readers = Pace(), {}
+        await self._known.load(pace)
+        for group in self._known.names():
+            before, now_ms = self._idle(group), ages.now_ms()
+            topics, online = self._topics(group), self._groups.has_members(group)
+            attended = self._attended(group) if online else ()
+            idle = {topic: before.get(topic, now_ms) for topic in topics if topic not in attended}
+            for topic in topics:
+                idle_ms = now_ms - idle.get(topic, now_ms)
+                holds = not is_abandoned(idle_ms, self._retention_ms, disk_used_share)
+                self._readers.setdefault(topic, {}).setdefault(group, holds)
+            if idle != before:
+                with suppress(StoreError):  # It has then been idle for less long, which takes nothing.
+                    ages.stage([_idle_row(group, idle)])
+            await pace.step(8 + len(topics))
+
+    async def before_expiry(self, topic: str, queue_id: int, offsets: range) -> None:
+        if topic.startswith(DEAD_LETTER_PREFIX) and queue_id == 0:
+            self._owed_letters[topic] = offsets.start
+            with suppress(Refusal, StoreError):
+                group = topic.removeprefix(DEAD_LETTER_PREFIX)
+                self._owed_letters[topic] = await self._keep_letters(group, offsets)
+
+    def on(self, topic: str, queue_id: int) -> list[Claim]:
+        self._offsets.flush()  # So that no failover keeps the expiry, and forgets the commit that allowed it.
+        known, state = self._known, self._appender.known_state()
+        settings = self._catalog.find(state, topic)
+        is_readable = settings is not None and queue_id < settings["readQueueNums"]
+        readers = self._readers.get(topic, {}) | dict.fromkeys(known.active.get(topic, ()), True)
+        claims = {
+            group: Claim(group, self._offsets.get(group, topic, queue_id) or 0, holds and is_readable)
+            for group, holds in readers.items()
+            if known.knows(group) and not known.broadcasts(group)
+        }
+        if queue_id == 0 and (owed := self._owed_letters.pop(topic, None)) is not None:
+            group = topic.removeprefix(DEAD_LETTER_PREFIX)
+            claims[group] = Claim(group, min(owed, claims[group].offset) if group in claims else owed)
+        return list(claims.values())
+
+    def flush(self) -> None:
+        """End the idleness of the groups that have shown life."""
+        active = self._known.active
+        with suppress(Refusal):  # The rest wait for the next time.
+            for topic in list(active):
+                for group in active[topic]:
+                    self._readers.setdefault(topic, {})[group] = True
+                    if topic in (idle := self._idle(group)):
+                        rest = {name: since for name, since in idle.items() if name != topic}
+                        self._appender.change([_idle_row(group, rest)])
+                del active[topic]
+
+    def _idle(self, group: str) -> dict[str, int]:
+        idle: dict[str, int] = self._appender.state().table(IDLE).get(group, {})
+        return idle
+
+    def _topics(self, group: str) -> list[str]:
+        """A broadcasting group's members keep their offsets themselves, so nothing can be held for it."""
+        profile = self._known.profile(group)
+        if profile and profile["broadcasting"]:
+            return []
+        subscribed = profile["subscriptions"] if profile else ()
+        return sorted({*self._known.topics_with_offsets(group), *subscribed, RETRY_PREFIX + group})
+
+    def _attended(self, group: str) -> set[str]:
+        """Of a group with members. Those that name no topic may read any."""
+        profile = self._known.profile(group)
+        subscribed = profile["subscriptions"] if profile else ()
+        return {*(subscribed or self._topics(group)), RETRY_PREFIX + group}
+
+
+def _idle_row(group: str, idle: dict[str, int]) -> Change:
+    return Put(IDLE, group, idle) if idle else Delete(IDLE, group)
