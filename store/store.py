@@ -238,7 +238,7 @@ class Store:
         if chunk.offset != log.end:
             raise StoreError(f"cannot append bytes for offset {chunk.offset:,}: the log ends at {log.end:,}")
         intact = self._segments.intact_prefix(chunk.data, chunk.offset)
-        if intact.end != chunk.end or len(intact.data) != len(chunk.data):
+        if intact != chunk:
             raise DamagedLog(
                 f"the bytes received for log offset {intact.end:,} are damaged. None was stored."
             )
@@ -249,9 +249,8 @@ class Store:
     def confirm(self, offset: int) -> None:
         """Let readers see the log up to this record boundary, or up to its present end if that is less."""
         log = self._components.log
-        offset = min(offset, log.end)
-        if offset > log.confirmed and not log.closed:
-            log.confirmed = offset
+        if log.confirmed < offset and log.confirmed < log.end and not log.closed:
+            log.confirmed = min(offset, log.end)
             log.marks.save_soon()
             self._components.reput.advance()
 

@@ -12,13 +12,16 @@ from kerolox.protocol.errors import ProtocolError
 from kerolox.replication.ha import messages
 from kerolox.replication.ha.in_sync import Identity
 from kerolox.replication.ha.messages import Ack, Data, Welcome
-from kerolox.replication.peer.link import Link
+from kerolox.replication.peer.link import Link, encode_frame
 from kerolox.store import Chunk, DamagedLog, Expired, Store
 
 log = logging.getLogger("kerolox.replication")
 
 CATCH_UP_BYTES = 512 * 1024
-MAX_DIRECT_BYTES = 8 * 1024 * 1024  # A larger write goes out in pieces, to fit the link's frames.
+
+
+def data_frame(chunk: Chunk, confirmed: int) -> bytes:
+    return encode_frame(messages.DATA, *Data(chunk.offset, chunk.end, confirmed, chunk.data).encode())
 
 
 class Feed:
@@ -59,10 +62,12 @@ class Feed:
             self.close()
             self._on_close(self)
 
-    def push(self, chunk: Chunk) -> None:
-        if self._link.writable and len(chunk.data) <= MAX_DIRECT_BYTES:
-            self._send(chunk)
-        if self._sent != chunk.end:
+    def push(self, chunk: Chunk, frame: bytes) -> None:
+        """`frame` is the chunk's `data_frame`, which all feeds share."""
+        if self._link.writable and chunk.offset == self._sent:
+            self._link.send_frame(frame)
+            self._sent = chunk.end
+        else:
             self._wake.set()
 
     def heartbeat(self) -> None:
@@ -74,8 +79,7 @@ class Feed:
 
     def _send(self, chunk: Chunk) -> None:
         if chunk.offset == self._sent:
-            data = Data(chunk.offset, chunk.end, self._store.confirmed, chunk.data)
-            self._link.send(messages.DATA, *data.encode())
+            self._link.send_frame(data_frame(chunk, self._store.confirmed))
             self._sent = chunk.end
 
     def _on_frame(self, kind: int, payload: bytes) -> None:

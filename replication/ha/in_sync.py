@@ -68,7 +68,7 @@ class InSyncTracker:
         # A slave that has all that our own disk has is not the one holding things up.
         if ack.durable > follower.durable or ack.durable >= self._own_durable:
             follower.progress_at = self._now
-        follower.written, follower.durable, follower.nearly_full = ack
+        follower.written, follower.durable, follower.nearly_full = ack.written, ack.durable, ack.nearly_full
         if ack.durable >= follower.round_target:
             follower.keeps_up = self._now - follower.round_began_at <= JOIN_TICKS
             self._begin_round(follower)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from kerolox.replication.controller.state import GroupState
 from kerolox.replication.ha.epoch_file import EpochFile
-from kerolox.replication.ha.feed import Feed
+from kerolox.replication.ha.feed import Feed, data_frame
 from kerolox.replication.ha.in_sync import TICK_S, Identity, InSyncTracker
 from kerolox.replication.ha.messages import Ack, Welcome
 from kerolox.replication.peer.link import Link
@@ -134,8 +134,10 @@ class Master:
                 feed.heartbeat()
 
     def _on_written(self, chunk: Chunk) -> None:
-        for feed in self._feeds.values():
-            feed.push(chunk)
+        if self._feeds:
+            frame = data_frame(chunk, self.store.confirmed)
+            for feed in self._feeds.values():
+                feed.push(chunk, frame)
         if self._answers_early and not self._closed:
             self._unconfirmed.append((chunk.end, self._loop.time()))
             self._on_progress(())
@@ -163,8 +165,7 @@ class Master:
         confirmed = self.tracker.confirmed
         while self._unconfirmed and self._unconfirmed[0][0] <= confirmed:
             self._unconfirmed.popleft()
-        if confirmed > self.store.confirmed:
-            self.store.confirm(confirmed)
+        self.store.confirm(confirmed)
         if self._answers_early:
             self._on_progress(())
 

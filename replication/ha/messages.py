@@ -10,6 +10,7 @@ from struct import Struct
 from struct import error as StructError
 from typing import NamedTuple
 
+import msgspec
 import orjson
 
 from kerolox.protocol.errors import ProtocolError
@@ -18,6 +19,7 @@ from kerolox.store.log.origin import Origin
 
 WELCOME, DATA, ACK, RANGE_REQUEST, RANGE, UNCONFIRMED_RANGE, ORIGIN = range(16, 23)
 
+# Data and Ack come with every commit, and a msgspec struct is made several times faster than a named tuple.
 _WELCOME = Struct(">QQ?")
 _EPOCH = Struct(">QQ")
 _DATA = Struct(">QQQ")
@@ -34,7 +36,7 @@ class Welcome(NamedTuple):
         return head + b"".join(_EPOCH.pack(*epoch) for epoch in self.log.epochs)
 
 
-class Data(NamedTuple):
+class Data(msgspec.Struct):
     """Log bytes from `offset` to `end`. With none, it is a heartbeat that carries the confirm offset."""
 
     offset: int
@@ -46,13 +48,13 @@ class Data(NamedTuple):
         return _DATA.pack(self.offset, self.end, self.confirmed), self.records
 
 
-class Ack(NamedTuple):
+class Ack(msgspec.Struct):
     written: int
     durable: int
     nearly_full: bool
 
     def encode(self) -> bytes:
-        return _ACK.pack(*self)
+        return _ACK.pack(self.written, self.durable, self.nearly_full)
 
 
 class RangeRequest(NamedTuple):

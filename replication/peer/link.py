@@ -20,10 +20,18 @@ MAX_HANDSHAKE_BYTES = 8 * 2**10
 HIGH_WATER_BYTES = 2**20
 _MAX_HELD_BYTES = 64 * 2**10  # Read ahead of `start`.
 _HEADER = struct.Struct(">IB")
+_HEADER_BYTES = _HEADER.size
 
 
 def _ignore(*_: object) -> None:
     pass
+
+
+def encode_frame(kind: int, *parts: bytes) -> bytes:
+    size = sum(map(len, parts))
+    if size > MAX_PAYLOAD_BYTES:
+        raise ValueError(f"a frame of {size:,} bytes is above the limit of {MAX_PAYLOAD_BYTES:,}")
+    return b"".join((_HEADER.pack(size, kind), *parts))
 
 
 class Link(asyncio.Protocol):
@@ -72,12 +80,11 @@ class Link(asyncio.Protocol):
         return (tls.getpeercert(binary_form=True) if tls else None) or b""
 
     def send(self, kind: int, *parts: bytes) -> None:
-        if self.closed or self._transport is None or self._transport.is_closing():
-            return
-        size = sum(map(len, parts))
-        if size > MAX_PAYLOAD_BYTES:
-            raise ValueError(f"a frame of {size:,} bytes is above the limit of {MAX_PAYLOAD_BYTES:,}")
-        self._transport.write(b"".join((_HEADER.pack(size, kind), *parts)))
+        self.send_frame(encode_frame(kind, *parts))
+
+    def send_frame(self, frame: bytes) -> None:
+        if not (self.closed or self._transport is None or self._transport.is_closing()):
+            self._transport.write(frame)
 
     def pause_reading(self) -> None:
         """No frame is delivered from now until `resume_reading`."""
@@ -113,7 +120,7 @@ class Link(asyncio.Protocol):
         self.last_heard_at = self._loop.time()
         if self._buffer:
             self._buffer += data
-            del self._buffer[: self._deliver(self._buffer)]
+            self._deliver_buffered()
         elif (used := self._deliver(data)) < len(data):
             self._buffer += memoryview(data)[used:]
         if not self._started and len(self._buffer) > _MAX_HELD_BYTES:
@@ -137,7 +144,7 @@ class Link(asyncio.Protocol):
         self._on_gone(self)
 
     def _catch_up(self) -> None:
-        del self._buffer[: self._deliver(self._buffer)]
+        self._deliver_buffered()
         if not self._started:
             return
         if not self.closed:
@@ -147,20 +154,25 @@ class Link(asyncio.Protocol):
             self._buffer.clear()
             self._on_close()
 
-    def _deliver(self, data: bytes | bytearray) -> int:
+    def _deliver_buffered(self) -> None:
+        with memoryview(self._buffer) as buffered:
+            used = self._deliver(buffered)
+        del self._buffer[:used]
+
+    def _deliver(self, data: bytes | memoryview) -> int:
         """Hand over the whole frames in `data`, and return how many bytes they took."""
-        position = 0
+        position, end = 0, len(data)
         try:
-            while len(data) - position >= _HEADER.size and self._delivering():
+            while end - position >= _HEADER_BYTES and self._started and not (self._paused or self._abandoned):
                 size, kind = _HEADER.unpack_from(data, position)
                 limit = MAX_PAYLOAD_BYTES if self._trusted else MAX_HANDSHAKE_BYTES
                 if size > limit:
                     raise ProtocolError(f"it sent a frame larger than {limit:,} bytes")
-                start = position + _HEADER.size
-                if start + size > len(data):
+                start = position + _HEADER_BYTES
+                if start + size > end:
                     break
                 position = start + size
-                self._on_frame(kind, bytes(memoryview(data)[start:position]))
+                self._on_frame(kind, bytes(data[start:position]))
         except ProtocolError as error:
             self.fault = str(error)
             if self._trusted:
@@ -170,9 +182,6 @@ class Link(asyncio.Protocol):
             self.close()  # Our own fault, but the frames before it must not be delivered again.
             raise
         return position
-
-    def _delivering(self) -> bool:
-        return self._started and not self._paused and not self._abandoned
 
     def _set_reading(self, reading: bool) -> None:
         if reading != self._reading and self._transport is not None and not self.closed:

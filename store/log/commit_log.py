@@ -24,6 +24,7 @@ from kerolox.store.workers import Workers
 
 MAX_RECENT_BYTES = 16 * 2**20  # Past this, reput reads the bytes back from the files.
 MIN_FREED_PADDING_BYTES = 64 * 2**10
+MAX_JOINED_BYTES = 64 * 2**10
 
 T = TypeVar("T")
 logger = logging.getLogger("kerolox.store")
@@ -78,11 +79,23 @@ class Log:
         self.space.follow(chunk.end)
 
     def recent(self, offset: int) -> Chunk | None:
-        """The appended chunk that holds this offset, if still in memory. Forgets all before it."""
+        """The appended chunk that holds this offset, if still in memory. Forgets all before it.
+
+        A slave dispatches hundreds of small commits at once, so those that are confirmed come as one.
+        """
         recent = self._recent
         while recent and recent[0].end <= offset:
             self._recent_bytes -= len(recent.popleft().data)
-        return recent[0] if recent and recent[0].offset <= offset else None
+        if not recent or recent[0].offset > offset:
+            return None
+        if recent[0].end < self.confirmed:
+            start, pieces = recent[0].offset, []
+            limit = min(self.confirmed, start + MAX_JOINED_BYTES, self.segments.end_of(start))
+            while recent and recent[0].end <= limit:
+                pieces.append(recent.popleft())
+            if pieces:
+                recent.appendleft(Chunk(start, b"".join([each.data for each in pieces]), pieces[-1].end))
+        return recent[0]
 
     async def read(self, job: Callable[[], T], *, stream: bool = False) -> T:
         """Read on a thread. The `stream` to replicas and to reput has one of its own."""
