@@ -194,7 +194,9 @@ class Member:
             {node.name: node.peer_address for node in linked if node.peer_address}
         )
         self.controller.set_nodes({node.name: node.group for node in linked}, moved)
-        self.replica.set_others([name for name in self._cluster.replicas(self._group) if name != self._name])
+        self.replica.repair.replicas = [
+            name for name in self._cluster.replicas(self._group) if name != self._name
+        ]
 
     def _on_state(self) -> None:
         state = self.controller.state

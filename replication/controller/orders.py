@@ -5,6 +5,7 @@ One link carries one order, in its hello, and one frame in reply. An order is ne
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from typing import NamedTuple
 
 from msgspec import Struct, json
@@ -12,8 +13,8 @@ from msgspec import Struct, json
 from kerolox.protocol.errors import ProtocolError
 from kerolox.replication.controller.steps import StepRefused
 from kerolox.replication.peer.codec import Number, convert, decode
-from kerolox.replication.peer.exchange import ExchangeServer
-from kerolox.replication.peer.link import Frames, Link
+from kerolox.replication.peer.exchange import ExchangeServer, Frame, next_frame
+from kerolox.replication.peer.link import Link
 from kerolox.replication.peer.peers import PeerError, Peers
 
 PURPOSE = "order"
@@ -47,23 +48,20 @@ class StepInDoubt(StepRefused):
 
 async def send_order(peers: Peers, name: str, order: Order) -> str:
     try:
-        link = await peers.dial(name, PURPOSE, order._asdict())
+        with closing(await peers.dial(name, PURPOSE, order._asdict())) as link:
+            async with asyncio.timeout(STEP_TIMEOUT_S + 1):
+                answer = decode((await next_frame(link))[1], _Answer)
     except PeerError as error:
         raise StepInDoubt(str(error)) from None
-    try:
-        async with asyncio.timeout(STEP_TIMEOUT_S + 1):
-            answer = decode((await Frames(link).next())[1], _Answer)
     except (TimeoutError, ProtocolError):
         raise StepInDoubt(f"{name} took the order, but did not answer") from None
-    finally:
-        link.close()
     if answer.remedy is None:
         return answer.plan
     raise StepInDoubt(answer.cause) if answer.in_doubt else StepRefused(answer.cause, answer.remedy)
 
 
 def serve_orders(peers: Peers, execute: Callable[[Order], Awaitable[str]]) -> ExchangeServer:
-    async def answer(link: Link, frames: Frames) -> tuple[int, bytes]:
+    async def answer(link: Link) -> Frame:
         order = convert([link.peer.details.get(name) for name in Order._fields], Order)
         try:
             reply = _Answer(plan=await execute(order))

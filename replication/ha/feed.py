@@ -34,7 +34,7 @@ class Feed:
     ) -> None:
         self.slave: Identity = (link.peer.name, link.peer.directory_id)
         self.damage_at: int | None = None  # Where it ended, on bytes that no replica could mend.
-        self._link = link
+        self.link = link
         self._store = store
         self._on_ack = on_ack
         self._on_close = on_close
@@ -44,12 +44,12 @@ class Feed:
     async def run(self, welcome: Welcome) -> None:
         try:
             if origin := self._store.origin:
-                self._link.send(messages.ORIGIN, messages.encode_origin(origin))
-            self._link.send(messages.WELCOME, welcome.encode())
-            self._link.start(self._on_frame, self._wake.set, self._wake.set)
-            while not self._link.closed:
+                self.link.send(messages.ORIGIN, messages.encode_origin(origin))
+            self.link.send(messages.WELCOME, welcome.encode())
+            self.link.start(self._on_frame, self._wake.set, self._wake.set)
+            while not self.link.closed:
                 self._wake.clear()
-                if self._sent is not None and self._sent < self._store.log_end and self._link.writable:
+                if self._sent is not None and self._sent < self._store.log_end and self.link.writable:
                     self._send(await self._store.read_chunk(self._sent, CATCH_UP_BYTES))
                     await asyncio.sleep(0)  # Seeding must not starve sends, even if the read never waited.
                 else:
@@ -59,27 +59,24 @@ class Feed:
             if isinstance(error, DamagedLog):
                 self.damage_at = self._sent
         finally:
-            self.close()
+            self.link.close()
             self._on_close(self)
 
     def push(self, chunk: Chunk, frame: bytes) -> None:
         """`frame` is the chunk's `data_frame`, which all feeds share."""
-        if self._link.writable and chunk.offset == self._sent:
-            self._link.send_frame(frame)
+        if self.link.writable and chunk.offset == self._sent:
+            self.link.send_frame(frame)
             self._sent = chunk.end
         else:
             self._wake.set()
 
     def heartbeat(self) -> None:
-        if self._sent is not None and self._link.writable:
+        if self._sent is not None and self.link.writable:
             self._send(Chunk(self._sent, b"", self._sent))
-
-    def close(self) -> None:
-        self._link.close()
 
     def _send(self, chunk: Chunk) -> None:
         if chunk.offset == self._sent:
-            self._link.send_frame(data_frame(chunk, self._store.confirmed))
+            self.link.send_frame(data_frame(chunk, self._store.confirmed))
             self._sent = chunk.end
 
     def _on_frame(self, kind: int, payload: bytes) -> None:

@@ -89,7 +89,7 @@ class Master:
             link.close()
             return
         if old := self._feeds.pop(link.peer.name, None):
-            old.close()
+            old.link.close()
             self.tracker.on_close(old.slave)
         feed = self._feeds[link.peer.name] = Feed(link, self.store, self._on_ack, self._on_feed_closed)
         self._tasks.create_task(feed.run(Welcome(self._epochs.shape(), not self._durability.sync_flush)))
@@ -119,7 +119,7 @@ class Master:
         self._closed = True
         self._listening.close()
         for feed in self._feeds.values():
-            feed.close()
+            feed.link.close()
         if self.writer:
             self.writer.close()
 

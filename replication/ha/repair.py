@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from kerolox.protocol.errors import ProtocolError
 from kerolox.replication.ha import messages
 from kerolox.replication.ha.epochs import LogShape
 from kerolox.replication.ha.messages import RangeRequest
-from kerolox.replication.peer.exchange import ExchangeServer
-from kerolox.replication.peer.link import Frames, Link
+from kerolox.replication.peer.exchange import ExchangeServer, Frame, next_frame
+from kerolox.replication.peer.link import Link
 from kerolox.replication.peer.peers import PeerError, Peers
 from kerolox.store import Store, StoreError
 from kerolox.store.log.repair import Unconfirmed
@@ -21,12 +21,16 @@ EXCHANGE_TIMEOUT_S = 2.0
 
 class RepairService:
     def __init__(self, store: Store, peers: Peers, shape: Callable[[], LogShape]) -> None:
-        self.replicas: Sequence[str] = ()
+        self.replicas: Sequence[str] = ()  # The group's others, as the configuration has them now.
         self.was_forced = False  # The group has had a forced election.
         self._store = store
         self._peers = peers
         self._shape = shape
-        self.server = ExchangeServer(peers, PURPOSE, self._lend, EXCHANGE_TIMEOUT_S)
+        self._server = ExchangeServer(peers, PURPOSE, self._lend, EXCHANGE_TIMEOUT_S)
+
+    async def run(self, on_mended: Callable[[str], None]) -> None:
+        with self._store.repairing(lambda: self.fetch if self.replicas else None, on_mended):
+            await self._server.run()
 
     async def fetch(self, offset: int, size: int) -> AsyncIterator[bytes]:
         """Yield each replica's copy of a range. The store verifies them."""
@@ -40,8 +44,8 @@ class RepairService:
                 data = b"".join(pieces)
                 yield Unconfirmed(data) if any(isinstance(piece, Unconfirmed) for piece in pieces) else data
 
-    async def _lend(self, link: Link, frames: Frames) -> tuple[int, bytes]:
-        request = messages.decode(*await frames.next())
+    async def _lend(self, link: Link) -> Frame:
+        request = messages.decode(*await next_frame(link))
         if not isinstance(request, RangeRequest) or request.size > MAX_RANGE_BYTES:
             raise ProtocolError(f"a repair asks for a range of up to {MAX_RANGE_BYTES:,} bytes")
         data = b""
@@ -62,12 +66,8 @@ class RepairService:
 
     async def _borrow(self, replica: str, request: RangeRequest) -> bytes:
         details = {"epoch": self._last_epoch_of(request), "was_forced": self.was_forced}
-        link = await self._peers.dial(replica, PURPOSE, details)
-        try:
+        with closing(await self._peers.dial(replica, PURPOSE, details)) as link:
             async with asyncio.timeout(EXCHANGE_TIMEOUT_S):
-                frames = Frames(link)
                 link.send(messages.RANGE_REQUEST, request.encode())
-                kind, data = await frames.next()
+                kind, data = await next_frame(link)
                 return data if kind == messages.RANGE else Unconfirmed(data)
-        finally:
-            link.close()

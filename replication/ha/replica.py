@@ -6,7 +6,7 @@ brings the news, and the new one starts only when the old one's disk work has en
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from kerolox.protocol.errors import KeroloxError
@@ -69,30 +69,19 @@ class Replica:
         self._fatal: KeroloxError | None = None
         self._stalled = False
         self._late = False
-        self._alone = True
         self._mending = True  # From the first report on.
         self.stopping = False
-        self._repair_service = RepairService(store, peers, self.epochs.shape)
+        self.repair = RepairService(store, peers, self.epochs.shape)
         peers.serve(slave.PURPOSE, self._accept_slave)
 
-    def set_others(self, others: Sequence[str]) -> None:
-        """The group's other replicas, as the configuration has them now."""
-        self._alone = not others
-        self._repair_service.replicas = others
-
     async def run(self) -> None:
-        fetch, note_repair = self._repair_service.fetch, partial(self.events.note, "repair")
-        with self._store.repairing(lambda: None if self._alone else fetch, note_repair):
-            await self._play_roles()
-
-    async def _play_roles(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.repair.run(partial(self.events.note, "repair")))  # Mending needs it.
                 tasks.create_task(self._mend_log())
                 tasks.create_task(self._watch_disk())
                 tasks.create_task(self._watch_takeover())
                 tasks.create_task(self.events.run())
-                tasks.create_task(self._repair_service.server.run())
                 while True:
                     self._reassigned.clear()
                     if self._fatal:
@@ -106,7 +95,7 @@ class Replica:
     def on_group(self, group: GroupState | None) -> None:
         """The controller's committed value changed."""
         self._group = group
-        self._repair_service.was_forced |= bool(group and group.forced_epoch)
+        self.repair.was_forced |= bool(group and group.forced_epoch)
         try:
             assignment = assignment_for(group, self._name, self.incarnation, self.epochs.highest)
         except KeroloxError as error:
@@ -140,7 +129,7 @@ class Replica:
             return "is too slow to take over"
         if self._mending:
             return "is mending its log"
-        if self.epochs.lost and not self._alone:
+        if self.epochs.lost and self.repair.replicas:
             return LOST_EPOCHS
         return None
 
@@ -213,7 +202,7 @@ class Replica:
 
     async def _mend_log(self) -> None:
         """Repair the damage that recovery found, if any, or stop the node and say where it is."""
-        for tries_left in reversed(range(1 if self._alone else MEND_TRIES)):
+        for tries_left in reversed(range(MEND_TRIES if self.repair.replicas else 1)):
             try:
                 await self._store.mend_known_damage()
                 break

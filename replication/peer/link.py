@@ -187,26 +187,3 @@ class Link(asyncio.Protocol):
         if reading != self._reading and self._transport is not None and not self.closed:
             self._reading = reading
             (self._transport.resume_reading if reading else self._transport.pause_reading)()
-
-
-class Frames:
-    """Await a link's frames, where the two sides take turns."""
-
-    def __init__(self, link: Link) -> None:
-        self._frame: tuple[int, bytes] | None = None
-        self._wake = asyncio.Event()
-        self._link = link
-        link.start(self._on_frame, self._wake.set)
-
-    def _on_frame(self, kind: int, payload: bytes) -> None:
-        self._frame = (kind, payload)
-        self._wake.set()
-
-    async def next(self) -> tuple[int, bytes]:
-        if self._frame is None and not self._link.closed:
-            self._wake.clear()
-            await self._wake.wait()
-        frame, self._frame = self._frame, None
-        if frame is None:
-            raise ProtocolError("the link closed")
-        return frame

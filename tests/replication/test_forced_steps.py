@@ -59,7 +59,7 @@ async def test_a_log_from_before_a_forced_election_does_not_vouch_for_a_repair(t
         await (await cluster.wire(new)).stored("t", b"in its place, and longer than it")
         monkeypatch.setattr("kerolox.replication.ha.slave.Slave.run", lambda self: asyncio.Event().wait())
         await cluster.start(old)
-        fetch, end = cluster.nodes[new].member.replica._repair_service.fetch, cluster.store(old).confirmed
+        fetch, end = cluster.nodes[new].member.replica.repair.fetch, cluster.store(old).confirmed
         assert [type(copy) async for copy in fetch(0, 100)] == [bytes]
         assert [type(copy) async for copy in fetch(end - 100, 100)] == [Unconfirmed]
         await cluster.nodes[old].member.replica.epochs.forget()

@@ -11,7 +11,7 @@ Nodes pass new values to each other, and poll etcd besides. There is no watch fo
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from msgspec import json
 from msgspec.structs import replace
@@ -269,8 +269,7 @@ class EtcdRegister:
 
     async def _keep_saving(self) -> None:
         """It is first woken when etcd or a peer has had its chance to bring something newer."""
-        worker = self._host.new_worker("controller")
-        try:
+        with closing(self._host.new_worker("controller")) as worker:
             while True:
                 await self._save_now.wait()
                 self._save_now.clear()
@@ -284,8 +283,6 @@ class EtcdRegister:
                     self.committed = entry.state
                     self._local.log_commit(entry.state)
                     self._on_change()
-        finally:
-            worker.close()
 
     # etcd.
 

@@ -6,6 +6,7 @@ A forced recovery starts a new Raft under a new cluster id, and no message passe
 
 import asyncio
 from collections.abc import Callable
+from contextlib import closing
 
 from kerolox.protocol.errors import KeroloxError, ProtocolError
 from kerolox.replication import lineage
@@ -78,8 +79,7 @@ class RaftRegister:
         self._raft = Raft(Voter(self._name, self._local.voter_id), self._peers, hard)
 
     async def run(self) -> None:
-        worker = self._host.new_worker("controller")
-        try:
+        with closing(self._host.new_worker("controller")) as worker:
             if not self._raft.leading and not self._peers:
                 self._perform(self._raft.start())
             while self._failure is None:
@@ -93,8 +93,6 @@ class RaftRegister:
                     if await self._local.save(worker, hard) and raft is self._raft:
                         self._perform(raft.on_saved(hard))
             raise self._failure
-        finally:
-            worker.close()
 
     def tick(self) -> None:
         raft, stored = self._raft, self.stored

@@ -370,3 +370,24 @@ async def test_background_work_waits_out_a_lack_of_descriptors():
     await machine.cut_power(keep=0)
     store = await machine.open()
     assert (len(await find(store, "all")), machine.progress, machine.failures) == (4, [], [])
+
+
+@simulated
+async def test_a_listener_hears_nothing_once_its_role_has_ended():
+    store, heard = await Machine().open(), []
+    with store.listening(lambda: heard.append("durable"), lambda queues: heard.extend(queues)):
+        await fill(store, 1)
+    await fill(store, 1)
+    assert heard == ["durable", ("T", 0)]
+
+
+@simulated
+async def test_a_slave_dispatches_many_small_commits_at_once_and_no_further_than_is_confirmed():
+    master, slave = await Machine().open(), await Machine().open()
+    offsets = await fill(master, 60)
+    while slave.log_end < master.log_end:
+        slave.append_copy(await master.read_chunk(slave.log_end, 1))
+    await slave.sync()
+    assert offsets[50] > 2 * slave.settings.segment_size_bytes
+    slave.confirm(offsets[50])
+    assert (slave.dispatched, await read_queue(slave)) == (offsets[50], (await read_queue(master))[:50])
