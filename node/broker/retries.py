@@ -11,6 +11,7 @@ from kerolox.node.broker.lookups import check_reader, no_such_message
 from kerolox.node.broker.reads import Reads
 from kerolox.node.broker.retry_size import ORIGIN_ID, RETRY_TOPIC, fitted
 from kerolox.node.broker.scheduler import Scheduler
+from kerolox.protocol.light_queues import light_offset
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, DELAY_LEVELS_S, RETRY_PREFIX, group_name_fault
 from kerolox.protocol.properties import UNIQUE_KEY
 from kerolox.protocol.record import Record, decode_records
@@ -27,6 +28,7 @@ class SendBack(Write[None]):
     delay_level: Int64  # 0 leaves it to the broker, and less makes a dead letter.
     max_retries: Int64 = -1  # Or the group's.
     message_id: str = ""
+    origin_topic: str = ""  # As the consumer knows it, which may be a light queue.
     reader: str | None = None
 
     def authorize(self, user: User) -> None:
@@ -57,7 +59,9 @@ class Retries:
         message = Message.of(record)._replace(
             topic=RETRY_PREFIX + group, queue_id=0, reconsume_times=min(tries + 1, MAX_RECONSUME_TIMES)
         )
-        defaults = {RETRY_TOPIC: record.topic, ORIGIN_ID: str(record.id), UNIQUE_KEY: str(record.id)}
+        is_light = light_offset(properties, request.origin_topic) is not None
+        topic = request.origin_topic if is_light else record.topic
+        defaults = {RETRY_TOPIC: topic, ORIGIN_ID: str(record.id), UNIQUE_KEY: str(record.id)}
         # In any other topic, a RETRY_TOPIC is one that its producer copied from another message.
         kept = defaults if record.topic == message.topic else (UNIQUE_KEY,)
         message = message.having(defaults | {name: properties[name] for name in kept if name in properties})

@@ -8,6 +8,7 @@ from kerolox.node.broker.filters import CheckFilter
 from kerolox.node.broker.pulls import Pull, PullResult, PullStatus
 from kerolox.node.broker.subscriptions import Subscription
 from kerolox.node.remoting.codec import Codec, header
+from kerolox.node.remoting.quirks import records_for_go
 from kerolox.protocol.codes import (
     PULL_COMMITS,
     PULL_HAS_FILTER,
@@ -91,8 +92,11 @@ def pull_answer(result: PullResult, frame: Command) -> tuple[bytes, bytes]:
     writer.add(b"groupSysFlag", b"0")
     if status is _MOVED_BY_SEEK:
         writer.add(SEEK.encode(), b"true")
-    writer.end(len(result.records))
-    return writer.output.take(), result.records
+    records = (
+        records_for_go(result.records, frame.fields["topic"]) if frame.language == "GO" else result.records
+    )
+    writer.end(len(records))
+    return writer.output.take(), records
 
 
 def read_check(frame: Command) -> CheckFilter:

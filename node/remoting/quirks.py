@@ -14,7 +14,10 @@ from kerolox.node.broker.topics import MessageQueue
 from kerolox.node.remoting.codec import is_true, ok
 from kerolox.protocol.codes import ERROR, OUTCOME, UNKNOWN, RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
+from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.limits import MAX_TOPIC_LENGTH
+from kerolox.protocol.record import encode_record
+from kerolox.protocol.record_layout import CHECKSUM_BYTES, RecordCursor
 
 STANDARD_JSON_VERSION = 401  # 4.9.4, which is also the first to sign every field.
 JAVA_5_VERSION = 413
@@ -74,6 +77,30 @@ def admit_unsigned(frame: Command) -> bool:
     frame.fields = {name: frame.fields[name][: MAX_TOPIC_LENGTH + 1] for name in kept if name in frame.fields}
     frame.body, frame.remark = b"", ""
     return True
+
+
+def records_for_go(records: bytes, topic: str) -> bytes:
+    """Go finds its handler by a record's topic, so those of a light queue must bear that queue's name."""
+    if not topic.startswith(LIGHT_PREFIX):
+        return records
+    cursor, start, served = RecordCursor(records), 0, []
+    while cursor.move_to(start):
+        _, _, flag, queue_offset, log_offset, *origin, _ = cursor.head()
+        properties = cursor.properties()
+        properties = properties[:-CHECKSUM_BYTES] if cursor.checksum_holds() else properties + b"\x02"
+        fields: list[Any] = [
+            topic.encode(),
+            0,
+            queue_offset,
+            log_offset,
+            flag,
+            *origin,
+            cursor.body(),
+            properties,
+        ]
+        served.append(encode_record(*fields))
+        start = cursor.end
+    return b"".join(served)
 
 
 def signed_part(frame: Command) -> Command | None:

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.broker import create_topic, wait_for
-from tests.stock.drivers import Message, by_body, fresh_name, numbered
+from tests.stock.drivers import Message, by_body, failing, fresh_name, numbered
 
 pytestmark = pytest.mark.parametrize("servers", ["kerolox"], indirect=True, scope="session")
 
@@ -27,12 +27,16 @@ def test_a_group_at_the_last_offset_gets_no_history_and_all_that_follows(servers
     assert [message for message in received if message not in sent] == later
 
 
-def test_a_push_consumer_of_a_light_queue_commits_that_queues_offset(servers, connect, java_clients, java):
-    name, group, producer = f"%LMQ%{fresh_name('inbox')}", servers.new_group(), java_clients.producer()
-    producer.send(numbered(40))
-    sent = producer.send([Message(b"%d" % n, system={"INNER_MULTI_DISPATCH": name}) for n in range(3)])
-    consumer = connect(java, servers.name_servers, name).push_consumer(group)
-    received = consumer.receive_all(sent)
-    assert (received, [message.queue_offset for message in received]) == (by_body(sent), [0, 1, 2])
+def test_a_push_consumer_of_a_light_queue_commits_that_queues_offset(servers, connect, clients, driver):
+    name, group, producer = f"%LMQ%{fresh_name('inbox')}", servers.new_group(), clients.producer()
+    producer.send(numbered(12))
+    sent = [Message(b"%d" % n, system={"INNER_MULTI_DISPATCH": name}) for n in range(3)]
+    producer.send([*sent[:2], failing(sent[2], 1)])
+    consumer = connect(driver, servers.name_servers, name).push_consumer(group, fails=True, retry_level=1)
+    *first_tries, retry = consumer.receive_count(4)
+    assert [(each, each.queue_offset) for each in by_body(first_tries)] == list(
+        zip(sent, range(3), strict=True)
+    )
+    assert (retry, retry.retries) == (sent[2], 1)
     consumer.close()
     wait_for("its commit", lambda: servers.committed(group, name) == 3)
