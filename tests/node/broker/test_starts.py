@@ -36,7 +36,7 @@ async def test_a_message_between_no_offset_and_asking_for_the_end_is_not_skipped
 
 
 async def test_the_rule_applies_as_of_the_first_subscription_and_later_queues_are_read_whole(lone, wire):
-    await fill(wire, 2, range(4))
+    await fill(wire, 2, range(2))
     await wire.put_topic("t", read=2, write=2)
     await wire.heartbeat("c")
     await lone.stop("a")
@@ -46,7 +46,7 @@ async def test_the_rule_applies_as_of_the_first_subscription_and_later_queues_ar
     await fill(wire, 1, range(5))
     await wire.heartbeat("c")
     assert [await start(wire, queue=queue) for queue in range(5)] == [2, 2, 0, 0, 0]
-    assert [await start(wire, queue=queue, group="new") for queue in range(5)] == [3, 3, 3, 3, 1]
+    assert [await start(wire, queue=queue, group="new") for queue in range(5)] == [3, 3, 1, 1, 1]
 
 
 async def test_a_topic_that_is_made_or_made_again_after_the_subscription_is_read_whole(wire):
