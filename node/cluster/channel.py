@@ -154,11 +154,15 @@ class Channel:
             now = router.masters.get(route.group), router.broker if route.group == router.group else None
             if now == (route.master, route.broker):
                 continue
+            is_same_node = bool(now[0] and route.master and now[0].node == route.master.node)
             route.master, route.broker = now
             if self.origin is Origin.PEER and old_broker:
                 self.finish()  # Its node finds the new master by itself.
                 return
-            self._drop_upstream(route)
+            if is_same_node and route.upstream and any(call.writes for call in route.upstream.calls()):
+                route.upstream.dismiss()  # It may be serving them in its new epoch already.
+            else:
+                self._drop_upstream(route)
             router.holding[self] = None
             self._register(route)
 

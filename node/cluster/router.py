@@ -45,6 +45,9 @@ class Upstream(Protocol):
 
     def set_reading(self, reading: bool) -> None: ...
 
+    def dismiss(self) -> None:
+        """Take no more calls, and end once the writes are answered."""
+
     def close(self, *, flush: bool = False) -> None: ...
 
 

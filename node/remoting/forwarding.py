@@ -116,9 +116,12 @@ class ForwardingLink:
         silent = any(self._heard_nothing_since(forwarded.wait_until) for forwarded in overdue)
         for forwarded in overdue:
             self._give_back(forwarded, f"the master, {self._master}, did not answer in time")
-        if silent:
+        if silent or self._is_done:
             self.close()  # The connection may be dead without our knowing; a new one will tell.
         self._channel.wake_at(min((entry[0].due for entry in self._in_flight.values()), default=inf))
+
+    def dismiss(self) -> None:
+        self._dismissed = True
 
     def close(self, *, flush: bool = False) -> None:
         """With `flush`, one-way requests that are still in our buffer go out first."""
@@ -131,6 +134,10 @@ class ForwardingLink:
     @property
     def _is_full(self) -> bool:
         return len(self._in_flight) >= MAX_IN_FLIGHT
+
+    @property
+    def _is_done(self) -> bool:
+        return self._dismissed and all(forwarded.repeatable for forwarded, _ in self._in_flight.values())
 
     def _waiting(self) -> list[_Forwarded]:
         return list({forwarded: None for forwarded, _ in self._in_flight.values()})
@@ -168,7 +175,7 @@ class ForwardingLink:
                     self._on_answer(*entry, frame)
             elif isinstance(self._channel, Session):
                 self._relay(self._channel, frame)
-        if self._dismissed and all(forwarded.repeatable for forwarded, _ in self._in_flight.values()):
+        if self._is_done:
             self.close(flush=True)
         elif was_full:
             self._channel.release()

@@ -185,3 +185,17 @@ async def test_many_clients_that_need_a_link_at_once_do_not_crowd_out_each_other
     peers.dial = lambda *call: dials.append(call[:2]) or dial(*call)
     await asyncio.gather(*(wire.stored("t") for wire in wires))
     assert dials.count((master, "forward")) == len(wires)
+
+
+async def test_a_write_outlives_late_news_of_its_masters_own_new_epoch(tmp_path):
+    async with running(tmp_path, witnesses="w") as cluster:
+        wire, router = await cluster.wire("w"), cluster.nodes["w"].member.router
+        await wire.stored("t")
+        end = cluster.store("a").log_end
+        cluster.disks["a"].gate.clear()
+        sending = asyncio.create_task(wire.send("t", b"under way"))
+        await eventually(lambda: cluster.store("a").log_end > end)
+        router.update(None, {GROUP: router.masters[GROUP]._replace(epoch=99)})
+        cluster.disks["a"].gate.set()
+        assert (await sending).code == 0
+        await wire.stored("t", b"on a new link")
