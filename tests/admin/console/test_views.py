@@ -197,7 +197,7 @@ def test_a_seek_changes_a_groups_lag_and_a_messages_fate(console, node):
         console.button("Seek").click()
         expect(console.main.locator(".tiles dd").first).to_have_text("1")
         page.go_back()
-        expect(fates).to_contain_text("billingconsumed")
+        expect(fates).to_contain_text("billingskipped")
 
         console.expects_failed_requests = True
         console.open(node, "#/groups/billing")
