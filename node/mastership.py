@@ -6,9 +6,10 @@ from itertools import count
 from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.broker import Broker
 from kerolox.node.broker.call import Caller, Handlers
-from kerolox.node.broker.claims import GroupClaims, hold_letters
+from kerolox.node.broker.claims import GroupClaims
 from kerolox.node.broker.groups import Groups
 from kerolox.node.broker.known_groups import KnownGroups
+from kerolox.node.broker.letter_keeper import LetterKeeper
 from kerolox.node.broker.locks import Locks
 from kerolox.node.broker.lookups import Lookups
 from kerolox.node.broker.offsets import Offsets
@@ -65,10 +66,11 @@ class Mastership:
         self.locks = locks = Locks(appender, catalog, host)
         self.offsets = offsets = Offsets(reads, appender, catalog, known, groups, starts)
         self.pulls = pulls = Pulls(master, appender, catalog, reads, polls, groups, known, offsets, counters)
+        self.letters = LetterKeeper(master, appender, reads, known, groups, offsets)
         self.scheduler = scheduler = Scheduler(master, appender, catalog, host)
         self.scheduled = ScheduledSends(router.group, scheduler, appender, reads, producers, locks)
         retention_ms = master.store.settings.retention_ms
-        self._claims = GroupClaims(appender, catalog, known, groups, offsets, retention_ms, hold_letters)
+        self._claims = GroupClaims(appender, catalog, known, groups, offsets, retention_ms, self.letters.keep)
         self.feed = TopicFeed(master, appender, catalog, host)
         self._topic_upkeep = TopicUpkeep(appender, catalog, known, locks, lambda: router.quiet, host)
         sends = Sends(master, appender, catalog, self.scheduled, cluster, store_host, host)
@@ -89,7 +91,7 @@ class Mastership:
             **TopicRequests(appender, catalog, offsets, host).handlers,
             **self.feed.handlers,
             **name_server.on_master(appender),
-            **operation_handlers(context, self.stats),
+            **operation_handlers(context, self.stats, self.letters),
             **MqAdmin(context, self.stats, producers, counters).handlers,
             SwitchOver: hand_over.switch_over,
         }
@@ -99,6 +101,7 @@ class Mastership:
         loop = asyncio.get_running_loop()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.scheduled.run())
+            tasks.create_task(self.letters.run())
             tasks.create_task(self.stats.run())
             tasks.create_task(self._topic_upkeep.run())
             tasks.create_task(self._begin_retention())

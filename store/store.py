@@ -158,6 +158,10 @@ class Store:
         return self._components.log.space.nearly_full
 
     @property
+    def reserve_bytes(self) -> int:
+        return self._components.log.space.reserve_bytes
+
+    @property
     def sync_started_at(self) -> float | None:
         """The event loop's time at which the fsync now in flight began."""
         return self._components.log.flusher.sync_started_at
@@ -333,6 +337,11 @@ class Store:
         ends = self._writer.next_queue_offsets(topic) if self._writer else {}
         counts = {queue_id: end - self.queue_range(topic, queue_id)[0] for queue_id, end in ends.items()}
         return {queue_id: count for queue_id, count in counts.items() if count > 0}
+
+    def first_stored(self, topic: str, queue_id: int) -> int:
+        """The first offset whose record is still in the log, though it may have expired."""
+        queue = self._components.dispatcher.queues.by_key.get((topic, queue_id))
+        return queue.min if queue else 0
 
     def pull_hot(
         self,

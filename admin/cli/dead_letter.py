@@ -1,7 +1,9 @@
-"""`kerolox dead-letter`: list what a group has given up on, and send it to that group again."""
+"""`kerolox dead-letter`: list what a group has given up on, and re-send or discard it."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -31,6 +33,7 @@ _COLUMNS: Columns = {
     "TOPIC": "original_topic",
     "FAILURES": "failures",
     "RE-SENT": "resent",
+    "DISCARDED": "discarded",
     "KEYS": "keys",
     "BODY": body_preview,
 }
@@ -38,19 +41,19 @@ _COLUMNS: Columns = {
 
 @click.group("dead-letter")
 def command() -> None:
-    """List and re-send the messages that a group has given up on."""
+    """List, re-send and discard the messages that a group has given up on."""
 
 
 @command.command("list")
 @group_argument
-@click.option("--waiting", is_flag=True, help="Only those that have not been re-sent.")
+@click.option("--waiting", is_flag=True, help="Only those neither re-sent nor discarded.")
 @position_options
 @limit_option("letters")
 @calls_api
 def list_letters(
     api: "Api", as_json: bool, group: str, waiting: bool, start: str | None, until: str | None, limit: int
 ) -> None:
-    """List a group's dead letters, oldest first. `kerolox message show ID` inspects one."""
+    """List a group's dead letters. `kerolox message show ID` inspects one."""
     query = {"from": start, "until": until, "waiting": waiting}
     letters = api.rows(
         path_of("groups", group, "dead-letters"),
@@ -64,49 +67,28 @@ def list_letters(
     remark_if_more(letters, limit)
 
 
+def _choice_options(action: Callable[..., None]) -> Callable[..., None]:
+    every = click.option(
+        "--all", "every", is_flag=True, help="Every letter, or those within --from and --until."
+    )
+    ids = click.argument("ids", metavar="[ID]...", nargs=-1)
+    decorated: Callable[..., None] = group_argument(ids(every(position_options(action))))
+    return decorated
+
+
 @command.command()
-@group_argument
-@click.argument("ids", metavar="[ID]...", nargs=-1)
-@click.option("--all", "every", is_flag=True, help="Every letter, or those within --from and --until.")
-@position_options
-@click.option("--again", is_flag=True, help="Also those that have been re-sent before.")
+@_choice_options
+@click.option("--again", is_flag=True, help="Also those that have been re-sent or discarded before.")
 @risky
 @calls_api
-def resend(
-    api: "Api",
-    as_json: bool,
-    care: Care,
-    group: str,
-    ids: tuple[str, ...],
-    every: bool,
-    start: str | None,
-    until: str | None,
-    again: bool,
-) -> None:
+def resend(api: "Api", as_json: bool, care: Care, group: str, again: bool, **choice: Any) -> None:
     """Send dead letters to their group again, and to no other. Their retries start afresh."""
-    if bool(ids) == every:
-        raise click.UsageError("Give either the letters' ids or --all.", click.get_current_context())
-    if ids and (start or until):
-        raise click.UsageError("--from and --until go with --all.", click.get_current_context())
-    ids = tuple(dict.fromkeys(ids))
-    choices: list[Json] = [{"ids": ids[at : at + IDS_PER_CALL]} for at in range(0, len(ids), IDS_PER_CALL)]
-    everything = {"all": True, "from": start or "earliest", "until": until or "latest"}
-
-    def step(dry_run: bool) -> "Json":
-        total = {"resent": 0, "skipped": 0}
-        try:
-            for choice in choices or [everything]:
-                _resend(api, group, choice | {"again": again}, dry_run, total)
-        except KeroloxError as error:
-            if dry_run or not total["resent"]:
-                raise
-            raise KeroloxError(f"it stopped after {counted(total['resent'], 'letter')}: {error}") from None
-        return total
+    bodies = [body | {"again": again} for body in _bodies(**choice)]
 
     def effect(total: "Json") -> str:
-        skipped = f", leaving out {total['skipped']:,} re-sent before" if total["skipped"] else ""
-        return f"{counted(total['resent'], 'dead letter')} to {group}{skipped}"
+        return f"{counted(total['resent'], 'dead letter')} to {group}{_left_out(total)}"
 
+    step = partial(_handle, api, path_of("groups", group, "dead-letters", "resend"), bodies, "resent")
     total, done = care.do(step, lambda preview: f"re-send {effect(preview)}")
     if as_json:
         print_json(total)
@@ -114,11 +96,51 @@ def resend(
         remark(f"Re-sent {effect(total)}.")
 
 
-def _resend(api: "Api", group: str, body: "Json", dry_run: bool, total: dict[str, int]) -> None:
-    cursor = ""
-    while cursor is not None:
-        path = path_of("groups", group, "dead-letters", "resend")
-        answer = api.call("POST", path, body | {"cursor": cursor}, dry_run=dry_run)
-        for name in total:
-            total[name] += answer[name]
-        cursor = answer["next"]
+@command.command()
+@_choice_options
+@risky
+@calls_api
+def discard(api: "Api", as_json: bool, care: Care, group: str, **choice: Any) -> None:
+    """Give up on dead letters. They count no longer, and expire like any message."""
+
+    def effect(total: "Json") -> str:
+        return f"{counted(total['discarded'], 'dead letter')} of {group}{_left_out(total)}"
+
+    path = path_of("groups", group, "dead-letters", "discard")
+    step = partial(_handle, api, path, _bodies(**choice), "discarded")
+    total, done = care.do(step, lambda preview: f"discard {effect(preview)}")
+    if as_json:
+        print_json(total)
+    elif done:
+        remark(f"Discarded {effect(total)}.")
+
+
+def _bodies(ids: tuple[str, ...], every: bool, start: str | None, until: str | None) -> list["Json"]:
+    if bool(ids) == every:
+        raise click.UsageError("Give either the letters' ids or --all.", click.get_current_context())
+    if ids and (start or until):
+        raise click.UsageError("--from and --until go with --all.", click.get_current_context())
+    if every:
+        return [{"all": True, "from": start or "earliest", "until": until or "latest"}]
+    ids = tuple(dict.fromkeys(ids))
+    return [{"ids": ids[at : at + IDS_PER_CALL]} for at in range(0, len(ids), IDS_PER_CALL)]
+
+
+def _left_out(total: "Json") -> str:
+    return f", leaving out {total['skipped']:,} re-sent or discarded before" if total["skipped"] else ""
+
+
+def _handle(api: "Api", path: str, bodies: list["Json"], counter: str, dry_run: bool) -> "Json":
+    total = {counter: 0, "skipped": 0}
+    try:
+        for body in bodies:
+            cursor = ""
+            while cursor is not None:
+                answer = api.call("POST", path, body | {"cursor": cursor}, dry_run=dry_run)
+                total = {name: count + answer[name] for name, count in total.items()}
+                cursor = answer["next"]
+    except KeroloxError as error:
+        if dry_run or not total[counter]:
+            raise
+        raise KeroloxError(f"it stopped after {counted(total[counter], 'letter')}: {error}") from None
+    return total

@@ -54,6 +54,7 @@ def print_trace(trace: Row) -> None:
 def _detail(row: Row) -> list[str]:
     parts = [
         row.get("resent") and "re-sent",
+        row.get("discarded") and "discarded",
         row.get("failures") and counted(row["failures"], "failure"),
         row.get("due_ms") and f"comes again at {moment(row['due_ms'])}",
         row["fate"] == "dead" and f"dead letter {row['copy_id']}",

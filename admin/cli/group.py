@@ -40,6 +40,7 @@ _COLUMNS: Columns = {
     "GROUP": "name",
     "MEMBERS": "members",
     **_LAG_COLUMNS,
+    "RETRYING": "waiting_retries",
     "DEAD": "dead_letters",
     "LOST": "lost_messages",
     "TOPICS": "topics",
@@ -87,6 +88,7 @@ def show(api: "Api", as_json: bool, group: str) -> None:
             "Lag": "unknown, since a broadcasting member keeps its own offsets"
             if details["broadcasting"]
             else lag,
+            "Waiting retries": details["waiting_retries"],
             "Dead letters": details["dead_letters"],
             "Lost to retention": details["lost_messages"],
         }

@@ -177,7 +177,7 @@ export const seekGroup = (group, topics, chosenTopic) => ({
       field("Topic", "topic", {
         tag: "select",
         options: topics,
-        value: chosenTopic ?? topics[0],
+        value: chosenTopic ?? topics.find((topic) => !topic.startsWith("%RETRY%")) ?? topics[0],
         required: true,
       }),
       queueField("all"),

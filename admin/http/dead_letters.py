@@ -1,7 +1,9 @@
-"""List a group's dead letters, and send them to it again. Each stays in the replica group where it died."""
+"""List a group's dead letters, send them to it again, or discard them. Each stays where it died."""
 
 import asyncio
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import compress
 from typing import Annotated, Any
 
@@ -12,27 +14,32 @@ from kerolox.admin.http.errors import BadRequest, Conflict
 from kerolox.admin.http.messages import IdText, MessageView, require_message, stream_page
 from kerolox.admin.http.replies import started_node
 from kerolox.node.broker.errors import NoSuchTopic, OutcomeUnknown, Refusal, Unfinished, quoted
+from kerolox.node.broker.letters import identity_of
 from kerolox.node.broker.retry_size import RETRY_TOPIC
 from kerolox.node.node import Node
 from kerolox.node.operations import requests
+from kerolox.node.operations.dead_letters import time_range
 from kerolox.node.operations.paging import from_cursor, to_cursor
-from kerolox.node.operations.requests import GroupName, PositionText, Span
-from kerolox.node.operations.results import ClusterResult, RecordPage
+from kerolox.node.operations.positions import parse_position
+from kerolox.node.operations.requests import ALL_TIME, LAST, GroupName, PositionText, Span
+from kerolox.node.operations.results import ClusterResult, Handled, RecordPage
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX
 from kerolox.protocol.record import Record, decode_records
 
 MAX_IDS = 100
 MAX_CURSOR_LENGTH = 16_384  # It travels in a small body, and holds a span for each replica group.
-RESEND_S = 2.0  # After this, re-sending all ends its page.
+PAGE_S = 2.0  # After this, re-sending or discarding all ends its page.
 
 Place = tuple[str, int]  # A replica group, and a queue offset there.
-Work = dict[str, list[Span]]  # By replica group.
+Work = dict[str, tuple[list[Span], Span]]  # By replica group: offsets, and when the letters died.
+MakeStep = Callable[..., requests.HandleDeadLetters[Handled]]
 
 
 class DeadLetter(MessageView, kw_only=True):
     original_topic: str | None
     failures: int
     resent: bool
+    discarded: bool
 
 
 class DeadLetterPage(ClusterResult):
@@ -42,12 +49,14 @@ class DeadLetterPage(ClusterResult):
 
 class ListDeadLetters(requests.Listing, kw_only=True, rename={"start": "from"}):
     group: GroupName
-    waiting: Annotated[bool, Meta(description="Give true for only those that have not been re-sent")] = False
+    waiting: Annotated[bool, Meta(description="Give true for only those neither re-sent nor discarded")] = (
+        False
+    )
     start: PositionText = "earliest"
     until: PositionText = "latest"
 
 
-class Resend(Struct, kw_only=True, rename={"start": "from"}):
+class ChosenLetters(Struct, kw_only=True, rename={"start": "from"}):
     group: GroupName
     ids: (
         Annotated[
@@ -61,11 +70,22 @@ class Resend(Struct, kw_only=True, rename={"start": "from"}):
     all: Annotated[bool, Meta(description="Give true for every letter within from and until")] = False
     start: PositionText = "earliest"
     until: PositionText = "latest"
-    again: Annotated[bool, Meta(description="Give true to include those that have been re-sent before")] = (
-        False
-    )
     cursor: Annotated[str, Meta(max_length=MAX_CURSOR_LENGTH, description="Pass back the last `next`")] = ""
     dry_run: requests.DryRun = False
+
+
+class Resend(ChosenLetters, kw_only=True):
+    again: Annotated[bool, Meta(description="Give true to include those re-sent or discarded before")] = False
+
+
+class Discard(ChosenLetters, kw_only=True):
+    pass
+
+
+class Discarding(Struct):
+    discarded: int
+    skipped: int
+    next: str | None
 
 
 class Resending(Struct):
@@ -75,35 +95,35 @@ class Resending(Struct):
 
 
 async def page(request: web.Request, params: ListDeadLetters) -> web.StreamResponse:
-    node = started_node(request)
-    found = await _find(node, params)
-    places = [
-        (group, decode_records(data)[0].queue_offset)
-        for group, data in zip(found.replica_groups, found.records, strict=True)
+    node, now_ms = started_node(request), time.time_ns() // 10**6
+    died = range(*time_range(parse_position(params.start, now_ms), parse_position(params.until, now_ms)))
+    # A letter that has moved lies behind younger ones.
+    found = await _find(node, params, "latest" if died.stop < LAST else params.until)
+    records = [decode_records(data)[0] for data in found.records]
+    places = list(zip(found.replica_groups, (each.queue_offset for each in records), strict=True))
+    fates = await _handled(node, params.group, places)
+    kept = [
+        identity_of(record).store_ms in died and not (params.waiting and place in fates)
+        for record, place in zip(records, places, strict=True)
     ]
-    marked = await _marked(node, params.group, places)
-    if params.waiting:
-        kept = [place not in marked for place in places]
-        found.records = list(compress(found.records, kept))
-        found.replica_groups = list(compress(found.replica_groups, kept))
+    found.records = list(compress(found.records, kept))
+    found.replica_groups = list(compress(found.replica_groups, kept))
 
     def letter_fields(group: str, record: Record) -> dict[str, Any]:
         return {
             "original_topic": record.properties.get(RETRY_TOPIC),
             "failures": record.reconsume_times,
-            "resent": (group, record.queue_offset) in marked,
+            **{name: fates.get((group, record.queue_offset)) == name for name in ("resent", "discarded")},
         }
 
     return await stream_page(request, found, params, letter_fields)
 
 
-async def _find(node: Node, params: ListDeadLetters) -> RecordPage:
+async def _find(node: Node, params: ListDeadLetters, until: str) -> RecordPage:
     topic, limit, cursor = DEAD_LETTER_PREFIX + params.group, params.limit, params.cursor
     try:
         return await node.ask(
-            requests.ListMessages(
-                topic=topic, start=params.start, until=params.until, limit=limit, cursor=cursor
-            )
+            requests.ListMessages(topic=topic, start=params.start, until=until, limit=limit, cursor=cursor)
         )
     except NoSuchTopic:  # The topic is made for the first letter.
         await node.ask(
@@ -113,7 +133,43 @@ async def _find(node: Node, params: ListDeadLetters) -> RecordPage:
 
 
 async def resend(request: web.Request, params: Resend) -> Resending:
-    node = started_node(request)
+    remedy = "Repeat it without `again`, which leaves out those that were re-sent"
+    make_step = partial(requests.ResendDeadLetters, again=params.again)
+    return Resending(*await _handle(request, params, make_step, remedy))
+
+
+async def discard(request: web.Request, params: Discard) -> Discarding:
+    remedy = "Repeat it, which leaves out those that were discarded"
+    return Discarding(*await _handle(request, params, requests.DiscardDeadLetters, remedy))
+
+
+async def _handle(
+    request: web.Request, params: ChosenLetters, make_step: MakeStep, remedy: str
+) -> tuple[int, int, str | None]:
+    """A dry run takes the same steps, and all of them at once. Return both counts, and the next cursor."""
+    node, work, loop = started_node(request), await _work(request, params), asyncio.get_running_loop()
+    ends_at, letters, skipped = loop.time() + PAGE_S, 0, 0
+    while work:
+        name, (spans, died) = next(iter(work.items()))
+        step = make_step(group=params.group, spans=spans, died=died, dry_run=params.dry_run)
+        try:
+            answer = await node.ask(step, name)
+        except Refusal as refusal:
+            if not params.dry_run and (letters or isinstance(refusal, OutcomeUnknown)):
+                raise Unfinished(refusal.error, refusal.cause, remedy) from None
+            raise
+        passed = _length(spans) - _length(answer.rest) - answer.letters
+        letters += answer.letters
+        skipped += passed if answer.skipped is None else answer.skipped
+        work[name] = answer.rest, died
+        if not answer.rest:
+            del work[name]
+        if params.all and not params.dry_run and loop.time() > ends_at:
+            break
+    return letters, skipped, to_cursor(work) if work else None
+
+
+async def _work(request: web.Request, params: ChosenLetters) -> Work:
     if (params.ids is not UNSET) == params.all:
         raise BadRequest("invalid_parameter", "it is not clear which letters", "give either ids or all")
     if not params.all and (params.cursor or (params.start, params.until) != ("earliest", "latest")):
@@ -121,27 +177,16 @@ async def resend(request: web.Request, params: Resend) -> Resending:
     if params.cursor and params.dry_run:
         raise BadRequest("invalid_parameter", "a dry run has no pages", "leave out the cursor")
     if params.cursor:
-        work, letters, marked = from_cursor(params.cursor, Work), 0, 0
-    elif params.ids is UNSET:
-        work, letters, marked = await _all_letters(node, params)
-    else:
-        work, letters, marked = await _named_letters(request, params.group, params.ids)
-    skipped = 0 if params.again else marked
-    if params.dry_run:
-        return Resending(letters - skipped, skipped, None)
-    resent = await _carry_out(node, params, work)
-    return Resending(resent, skipped, to_cursor(work) if work else None)
-
-
-async def _all_letters(node: Node, params: Resend) -> tuple[Work, int, int]:
-    """Their ends are fixed now, so that letters that die again meanwhile do not go round and round."""
+        return from_cursor(params.cursor, Work)
+    if params.ids is not UNSET:
+        return await _named_letters(request, params.group, params.ids)
+    # Their ends are fixed now, so that letters that die again meanwhile do not go round and round.
     span = requests.SpanDeadLetters(group=params.group, start=params.start, until=params.until)
-    spans = (await node.ask(span)).spans
-    work: Work = {each.replica_group: [(each.start, each.stop)] for each in spans if each.start < each.stop}
-    return work, sum(each.stop - each.start for each in spans), sum(each.resent for each in spans)
+    spans = (each for each in (await started_node(request).ask(span)).spans if each.start < each.stop)
+    return {each.replica_group: ([(each.start, each.stop)], each.died) for each in spans}
 
 
-async def _named_letters(request: web.Request, group: str, ids: list[str]) -> tuple[Work, int, int]:
+async def _named_letters(request: web.Request, group: str, ids: list[str]) -> Work:
     places: dict[Place, None] = {}
     for text in ids:
         replica_group, record, _ = await require_message(request, text)
@@ -149,16 +194,16 @@ async def _named_letters(request: web.Request, group: str, ids: list[str]) -> tu
             cause = f"{record.id} is in {quoted(record.topic)}, and is not a dead letter of {quoted(group)}"
             raise Conflict("not_a_dead_letter", cause, "take the ids from that group's dead letters")
         places[replica_group, record.queue_offset] = None
-    work = {name: [(offset, offset + 1) for offset in each] for name, each in _by_group(places).items()}
-    return work, len(places), len(await _marked(started_node(request), group, places))
+    return {name: ([(at, at + 1) for at in each], ALL_TIME) for name, each in _by_group(places).items()}
 
 
-async def _marked(node: Node, group: str, places: Iterable[Place]) -> set[Place]:
-    marked: set[Place] = set()
+async def _handled(node: Node, group: str, places: Iterable[Place]) -> dict[Place, str]:
+    fates: dict[Place, str] = {}
     for name, offsets in _by_group(places).items():
         answer = await node.ask(requests.WhichResent(group=group, offsets=offsets), name)
-        marked.update((name, offset) for offset in answer.offsets)
-    return marked
+        fates |= {(name, offset): "resent" for offset in answer.offsets}
+        fates |= {(name, offset): "discarded" for offset in answer.discarded}
+    return fates
 
 
 def _by_group(places: Iterable[Place]) -> dict[str, list[int]]:
@@ -168,24 +213,5 @@ def _by_group(places: Iterable[Place]) -> dict[str, list[int]]:
     return offsets
 
 
-async def _carry_out(node: Node, params: Resend, work: Work) -> int:
-    """What is done is taken out of `work`."""
-    loop, resent = asyncio.get_running_loop(), 0
-    ends_at = loop.time() + RESEND_S
-    while work:
-        name, spans = next(iter(work.items()))
-        step = requests.ResendDeadLetters(group=params.group, spans=spans, again=params.again)
-        try:
-            answer = await node.ask(step, name)
-        except Refusal as refusal:
-            if resent or isinstance(refusal, OutcomeUnknown):
-                remedy = "Repeat it without `again`, which leaves out those that were re-sent"
-                raise Unfinished(refusal.error, refusal.cause, remedy) from None
-            raise
-        resent += answer.letters
-        work[name] = answer.rest
-        if not answer.rest:
-            del work[name]
-        if params.all and loop.time() > ends_at:
-            break
-    return resent
+def _length(spans: list[Span]) -> int:
+    return sum(stop - start for start, stop in spans)

@@ -15,6 +15,7 @@ from kerolox.admin.http.limits import LOAD
 from kerolox.admin.http.replies import JSON_HEADERS, json_reply, started_node
 from kerolox.client import Message, UnreadableBody
 from kerolox.node.broker.errors import Refusal, quoted
+from kerolox.node.broker.letters import identity_of
 from kerolox.node.cluster.id_lookup import Found
 from kerolox.node.cluster.replica_groups import UNREACHABLE
 from kerolox.node.operations import requests
@@ -140,9 +141,9 @@ async def stream_page(
 
 async def _describe(group: str, record: Record, max_body_bytes: int | UnsetType) -> dict[str, Any]:
     def work() -> dict[str, Any]:
-        message = Message(record)
+        message, first = Message(record), identity_of(record)
         fields = {
-            "id": message.id,
+            "id": str(first.id),
             "unique_id": message.unique_id,
             "topic": message.topic,
             "replica_group": group,
@@ -152,7 +153,7 @@ async def _describe(group: str, record: Record, max_body_bytes: int | UnsetType)
             "keys": message.keys,
             "properties": message.properties,
             "born_ms": message.born_ms,
-            "store_ms": message.store_ms,
+            "store_ms": first.store_ms,
         }
         try:
             body = message.body

@@ -181,7 +181,9 @@ def _of_master(found: Scrape) -> Iterator[Metric]:
     ages = ((key, lag.lag_ms / 1000) for key, lag in lags)
     yield _gauges("group_lag_seconds", "The age of a group's oldest unread message.", labels, ages)
     dead = (((group.name,), group.dead_letters) for group in found.groups)
-    yield _gauges("group_dead_letters", "A group's dead letters that have not been re-sent.", ["group"], dead)
+    yield _gauges("group_dead_letters", "Dead letters neither re-sent nor discarded.", ["group"], dead)
+    retries = (((group.name,), group.waiting_retries) for group in found.groups)
+    yield _gauges("group_waiting_retries", "A group's retries that wait for their delay.", ["group"], retries)
     lost = (((group.name,), group.lost_messages) for group in found.groups)
     yield _gauges(
         "group_lost_messages", "Messages that expired before a group had read them.", ["group"], lost

@@ -77,6 +77,8 @@ API = (
           is_bulky=True),
     Route("POST", f"{_GROUP}/dead-letters/resend", "Send dead letters to their group again",
           dead_letters.Resend, dead_letters.Resending, dead_letters.resend, (404, 409)),
+    Route("POST", f"{_GROUP}/dead-letters/discard", "Discard dead letters, so that they may expire",
+          dead_letters.Discard, dead_letters.Discarding, dead_letters.discard, (404, 409)),
 
     Route("POST", f"{_TOPIC}/messages", "Send messages",
           sends.Send, sends.Receipts, sends.send, (404, 409), status=201, is_bulky=True),

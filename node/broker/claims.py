@@ -25,10 +25,6 @@ IDLE = "idle_groups"  # For each group, its idle topics and since when.
 KeepLetters = Callable[[str, range], Awaitable[int]]
 
 
-async def hold_letters(group: str, offsets: range) -> int:
-    return offsets.start
-
-
 class GroupClaims:
     def __init__(
         self,

@@ -126,6 +126,8 @@ class KnownGroups:
         """Those that exist. A retry topic does so from its first message."""
         state, profile = self._appender.state(), self.profile(group)
         names = {*self._with_offsets.get(group, ()), *(profile["subscriptions"] if profile else ())}
+        if not (profile and profile["broadcasting"]):
+            names.add(RETRY_PREFIX + group)  # Members read it unasked, and may have no offset there yet.
         return sorted(name for name in names if self._catalog.stored(state, name))
 
     def topics_with_offsets(self, group: str) -> list[str]:

@@ -5,6 +5,8 @@ from typing import Literal
 from kerolox.node.broker.access import User
 from kerolox.node.broker.call import A, Call, Handlers, Int64, Read
 from kerolox.node.broker.errors import AccessDenied, CannotServe, NoMatch, NotFound, check_name, quoted
+from kerolox.node.broker.letters import Moves, identity_of, topics_with_moves
+from kerolox.node.broker.pace import Pace
 from kerolox.node.broker.reads import Reads
 from kerolox.node.broker.scopes import TopicRead
 from kerolox.node.config.rights import Rights
@@ -66,10 +68,30 @@ class Lookups:
 
     async def find_by_offset(self, request: FindByOffset, call: Call) -> bytes:
         record = await self._reads.find_by_offset(request.log_offset)
+        record = record or await self._find_moved(request.log_offset)
         if record is None:
             raise no_such_message(f"no message starts at log offset {request.log_offset}")
         check_reader(request.reader, record)
         return record
+
+    async def _find_moved(self, log_offset: int) -> bytes | None:
+        """The dead letter whose first record lay there."""
+        state, pace = self._reads.store.state, Pace()
+        async for names in pace.slices(list(state.table_names())):
+            for topic in topics_with_moves(names):
+                if record := await self._find_moved_in(topic, Moves(state, topic), log_offset, pace):
+                    return record
+        return None
+
+    async def _find_moved_in(self, topic: str, moves: Moves, log_offset: int, pace: Pace) -> bytes | None:
+        for number in moves.row_numbers():
+            for move in moves.find(number, log_offset):  # While it moves again, there are two.
+                pulled = await self._reads.read(topic, 0, move.target, 1, 1)
+                found = decode_records(pulled.data) if pulled else []
+                if pulled and found and identity_of(found[0]).id.log_offset == log_offset:
+                    return pulled.data
+            await pace.step(4)
+        return None
 
     async def _find_by_key(self, request: FindByKey, call: Call) -> tuple[bytes, int]:
         topic, key, store = request.topic, request.key, self._reads.store

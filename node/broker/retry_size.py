@@ -14,6 +14,7 @@ from kerolox.store.log.parked_records import REAL_QUEUE, REAL_TOPIC, Kind, Messa
 RETRY_TOPIC = "RETRY_TOPIC"
 ORIGIN_ID = "ORIGIN_MESSAGE_ID"
 TRIMMED_FROM = "KEROLOX_TRIMMED_FROM"  # The id of the message that has them all.
+FIRST_LETTER = "KEROLOX_FIRST_LETTER"  # On a dead letter that has moved: the id and time that it keeps.
 
 # A retry must add two topics' names, a mark and perhaps a unique key.
 ROOM_IN_PROPERTIES_BYTES = 410
@@ -40,7 +41,7 @@ def fitted(message: Message, *, waits: bool) -> Message:
     message = message.having({TRIMMED_FROM: origin})
     kept, excess = dict(message.properties), _excess(message, waits)
     sizes = {name: len(encode_properties({name: value})) for name, value in kept.items()}
-    last = (RETRY_TOPIC, UNIQUE_KEY, TRIMMED_FROM)
+    last = (RETRY_TOPIC, UNIQUE_KEY, TRIMMED_FROM, FIRST_LETTER)
     for name in sorted(kept, key=lambda name: (name in last, -sizes[name])):
         if excess > 0:
             del kept[name]

@@ -99,8 +99,17 @@ def skipped_table(topic: str) -> str:
     return f"skipped/{topic}"
 
 
-def resent_table(topic: str) -> str:
+def handled_table(topic: str) -> str:
+    """Dead letters that need no re-sending, which in release 1 are only those that have had one."""
     return f"resent/{topic}"
+
+
+def discarded_table(topic: str) -> str:
+    return f"discarded/{topic}"
+
+
+def moved_table(topic: str) -> str:
+    return f"moved/{topic}"
 
 
 class Catalog:
@@ -212,7 +221,7 @@ class Catalog:
             Clear(offsets_table(name)),
             Clear(seeks_table(name)),
             Clear(skipped_table(name)),
-            Clear(resent_table(name)),
+            *(Clear(table(name)) for table in (handled_table, discarded_table, moved_table)),
             DropQueues(name),
             self._next_version(state, name, now_ms),
         ]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kerolox.node.broker.errors import NotFound, Refusal, Unavailable
+from kerolox.node.broker.letters import identity_of
 from kerolox.node.broker.lookups import FindByOffset
 from kerolox.node.cluster.replica_groups import ReplicaGroups, no_master, unreachable
 from kerolox.protocol.address import Address
@@ -42,8 +43,10 @@ class Finder:
         answers = dict(zip(names, await asyncio.gather(*(self._ask(n, request) for n in names)), strict=True))
         for group, data in answers.items():
             # After a failover, an unconfirmed id can name the offset of another master's message.
-            if data and isinstance(data, bytes) and (record := decode_records(data)[0]).id == message_id:
-                return Found(group, record, data)
+            if data and isinstance(data, bytes):
+                record = decode_records(data)[0]
+                if message_id in (record.id, identity_of(record).id):
+                    return Found(group, record, data)
         if faults := {group: fault for group, fault in answers.items() if isinstance(fault, Refusal)}:
             raise unreachable(faults) if self._groups.are_several else next(iter(faults.values()))
         return None

@@ -5,8 +5,10 @@ All copies share one unique key, so the key index finds them. Without it, only o
 
 from msgspec import UNSET
 
+from kerolox.node.broker.letters import Marks, identity_of
 from kerolox.node.broker.pace import Pace
 from kerolox.node.broker.retry_size import ORIGIN_ID, RETRY_TOPIC
+from kerolox.node.broker.topics import discarded_table
 from kerolox.node.operations import requests, results
 from kerolox.node.operations.context import Context
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
@@ -20,7 +22,8 @@ STEPS_PER_LOOKUP = 100
 
 def origin_of(record: Record) -> requests.Origin:
     is_copy = record.topic.startswith((RETRY_PREFIX, DEAD_LETTER_PREFIX, PARKED_TOPIC))
-    properties, own_id = record.properties if is_copy else {}, str(record.id)  # A producer may copy them too.
+    # A producer may copy these properties too.
+    properties, own_id = record.properties if is_copy else {}, str(identity_of(record).id)
     return requests.Origin(
         record.unique_key or own_id,
         properties.get(RETRY_TOPIC, record.topic),
@@ -61,8 +64,12 @@ class Copies:
     ) -> results.Fate | None:
         letter = await self._newest(DEAD_LETTER_PREFIX + group, origin, pace)
         newest = waiting.record if waiting else await self._newest(RETRY_PREFIX + group, origin, pace)
-        if letter and not waiting and (newest is None or newest.log_offset < letter.log_offset):
-            return results.Fate(group, "dead", letter.reconsume_times, str(letter.id))
+        if letter and not waiting and (newest is None or newest.log_offset < _first_offset(letter)):
+            is_discarded = letter.queue_offset in Marks(self._context.state, discarded_table(letter.topic))
+            letter_id = str(identity_of(letter).id)
+            return results.Fate(
+                group, "dead", letter.reconsume_times, letter_id, discarded=is_discarded or UNSET
+            )
         if newest is None:
             return None
         offset = 0 if waiting else self._context.offsets.get(group, newest.topic, newest.queue_id) or 0
@@ -82,7 +89,7 @@ class Copies:
         if not self._context.catalog.stored(self._context.state, topic):
             return None
         copies = await self._find(topic, origin.unique_key, pace)
-        return next((each for each in copies if _is_of(each, origin)), None)
+        return max((each for each in copies if _is_of(each, origin)), key=_first_offset, default=None)
 
     async def _find(self, topic: str, unique_key: str, pace: Pace) -> list[Record]:
         found = await self._context.reads.find_by_key(
@@ -90,6 +97,10 @@ class Copies:
         )
         await pace.step(STEPS_PER_LOOKUP)
         return [decode_records(data)[0] for data in found]
+
+
+def _first_offset(copy: Record) -> int:
+    return identity_of(copy).id.log_offset
 
 
 def _is_of(copy: Record, origin: requests.Origin) -> bool:

@@ -1,127 +1,189 @@
-"""Send a group's dead letters to it again, and remember which have been.
+"""Send a group's dead letters to it again, or discard them, and remember which have been.
 
 Invariant: a letter's mark follows its new copy in the log. A failover can lose the mark and keep
-the copy, so that the letter may be sent twice, but a marked letter has always been sent.
+the copy, so that the letter may be sent twice, but a letter that shows as re-sent has always been sent.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 
 from kerolox.node.broker.errors import OutcomeUnknown, Refusal
+from kerolox.node.broker.letter_keeper import LetterKeeper
+from kerolox.node.broker.letters import BLOCK_LETTERS, Marks, Move, Moves
 from kerolox.node.broker.pace import Pace
-from kerolox.node.broker.topics import resent_table
+from kerolox.node.broker.retry_size import FIRST_LETTER, fitted
+from kerolox.node.broker.topics import discarded_table, handled_table
 from kerolox.node.operations import requests, results
 from kerolox.node.operations.context import Context
-from kerolox.node.operations.positions import parse_position
+from kerolox.node.operations.positions import Position, parse_position
+from kerolox.node.operations.requests import ALL_TIME, LAST, Span
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX, RETRY_PREFIX
 from kerolox.protocol.record import Record
-from kerolox.store import Change, Delete, Put
+from kerolox.store import Change
 from kerolox.store.log.parked_records import Message
 
-BLOCK_LETTERS = 1024
 MAX_RESENT_LETTERS = 256  # They are staged in one turn of the loop.
 MAX_RESENT_BYTES = 4 * 2**20  # The last letter may go past it.
-
-
-class Marks:
-    """One bit for each re-sent letter, by its queue offset. Each entry of the table is a block, in hex."""
-
-    def __init__(self, context: Context, group: str) -> None:
-        self._name = resent_table(DEAD_LETTER_PREFIX + group)
-        self._blocks: Mapping[str, str] = context.state.table(self._name)
-
-    def __contains__(self, offset: int) -> bool:
-        block, bit = divmod(offset, BLOCK_LETTERS)
-        return bool(self._bits(block) >> bit & 1)
-
-    def count(self, start: int, stop: int) -> int:
-        total = 0
-        for block in map(int, self._blocks):
-            low, high = (min(max(0, end - block * BLOCK_LETTERS), BLOCK_LETTERS) for end in (start, stop))
-            total += (self._bits(block) % (1 << high) >> low).bit_count()
-        return total
-
-    def next_unmarked(self, offset: int) -> int:
-        block, bit = divmod(offset, BLOCK_LETTERS)
-        while not (clear := (~self._bits(block) % (1 << BLOCK_LETTERS)) >> bit):
-            block, bit = block + 1, 0
-        return block * BLOCK_LETTERS + bit + (clear & -clear).bit_length() - 1
-
-    def adding(self, offsets: Iterable[int], first_kept: int) -> list[Change]:
-        """The blocks of letters that have expired go at the same time."""
-        blocks: dict[int, int] = {}
-        for block, bit in (divmod(offset, BLOCK_LETTERS) for offset in offsets):
-            blocks[block] = blocks.get(block, self._bits(block)) | 1 << bit
-        return [
-            *(Put(self._name, str(block), f"{bits:x}") for block, bits in blocks.items()),
-            *(Delete(self._name, key) for key in self._blocks if int(key) < first_kept // BLOCK_LETTERS),
-        ]
-
-    def _bits(self, block: int) -> int:
-        return int(self._blocks.get(str(block), "0"), 16)
+MAX_MARKED_LETTERS = 4096  # By one request that need not read them.
 
 
 def count_dead_letters(context: Context, group: str) -> int:
-    """Those that have not been re-sent."""
-    first, end = context.reads.bounds(DEAD_LETTER_PREFIX + group, 0)
-    return end - first - Marks(context, group).count(first, end)
+    """Those that have been neither re-sent nor discarded."""
+    topic = DEAD_LETTER_PREFIX + group
+    first, end = context.reads.bounds(topic, 0)
+    return end - first - Marks(context.state, handled_table(topic)).count(first, end)
+
+
+def time_range(start: Position, until: Position) -> Span:
+    """When a letter within these positions has died, as far as they are times."""
+    return start.value if start.kind == "time_ms" else 0, until.value if until.kind == "time_ms" else LAST
 
 
 class DeadLetters:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, keeper: LetterKeeper) -> None:
         self._context = context
         self._known = context.known_groups
+        self._keeper = keeper
 
     async def span(self, request: requests.SpanDeadLetters, pace: Pace) -> results.DeadLetterSpans:
-        context, group = self._context, request.group
+        context, topic = self._context, DEAD_LETTER_PREFIX + request.group
         positions = [parse_position(text, context.host.wall_ms()) for text in (request.start, request.until)]
-        if not context.catalog.stored(context.state, DEAD_LETTER_PREFIX + group):
+        if not context.catalog.stored(context.state, topic):
             await self._known.load(pace)
-            self._known.require(group)  # Letters outlive their group.
-        reader = context.reader(DEAD_LETTER_PREFIX + group, pace)
-        start, stop = [await reader.locate(0, position, requests.LAST) for position in positions]
-        stop = max(start, stop)
-        resent = Marks(context, group).count(start, stop)
-        return results.DeadLetterSpans([results.DeadLetterSpan(context.replica_group, start, stop, resent)])
+            self._known.require(request.group)  # Letters outlive their group.
+        reader, died = context.reader(topic, pace), time_range(*positions)
+        async with self._keeper.at_rest(topic):
+            start, stop = [await reader.locate(0, position, LAST) for position in positions]
+            if died[1] < LAST and Moves(context.state, topic).row_numbers():
+                stop = reader.bounds(0)[1]  # A letter that has moved lies behind younger ones.
+            stop = max(start, stop)
+            handled = Marks(context.state, handled_table(topic)).count(start, stop)
+        return results.DeadLetterSpans(
+            [results.DeadLetterSpan(context.replica_group, start, stop, handled, died)]
+        )
 
-    async def which_resent(self, request: requests.WhichResent, pace: Pace) -> results.QueueOffsets:
-        marks = Marks(self._context, request.group)
-        return results.QueueOffsets([offset for offset in request.offsets if offset in marks])
+    async def which_handled(self, request: requests.WhichResent, pace: Pace) -> results.HandledLetters:
+        state, topic = self._context.state, DEAD_LETTER_PREFIX + request.group
+        async with self._keeper.at_rest(topic):  # A move marks the offset that it leaves.
+            spans = _joined([(offset, offset + 1) for offset in request.offsets])
+            moved = {move.source for move in await self._moves_from(topic, spans, pace)}
+            handled, discarded = Marks(state, handled_table(topic)), Marks(state, discarded_table(topic))
+            offsets = [offset for offset in request.offsets if offset in handled and offset not in moved]
+            return results.HandledLetters(offsets, [offset for offset in offsets if offset in discarded])
 
-    async def resend(self, request: requests.ResendDeadLetters, pace: Pace) -> results.Resent:
-        context, group = self._context, request.group
-        reader = context.reader(DEAD_LETTER_PREFIX + group, pace)
-        letters: list[Record] = []
-        rest, size_bytes = list(request.spans), 0
-        while rest and size_bytes < MAX_RESENT_BYTES and len(letters) < MAX_RESENT_LETTERS:
-            (start, stop), (first, end) = rest[0], reader.bounds(0)
+    async def resend(self, request: requests.ResendDeadLetters, pace: Pace) -> results.Handled:
+        topic = DEAD_LETTER_PREFIX + request.group
+        async with self._keeper.at_rest(topic):
+            most = MAX_MARKED_LETTERS if request.dry_run else MAX_RESENT_LETTERS
+            offsets, skipped, rest = await self._choose(request, request.again, most, pace)
+            if request.dry_run:
+                return results.Handled(len(offsets), rest, skipped)
+            letters, unread = await self._read(topic, offsets, pace)
+            if letters:
+                self._stage(request.group, letters)
+            return results.Handled(len(letters), _joined([*((at, at + 1) for at in unread), *rest]), skipped)
+
+    async def discard(self, request: requests.DiscardDeadLetters, pace: Pace) -> results.Handled:
+        topic = DEAD_LETTER_PREFIX + request.group
+        async with self._keeper.at_rest(topic):
+            offsets, skipped, rest = await self._choose(request, False, MAX_MARKED_LETTERS, pace)
+            if offsets and not request.dry_run:
+                self._context.topic(topic)  # It may have been deleted meanwhile.
+                self._context.appender.change(self._marking(topic, offsets, is_discarded=True))
+            return results.Handled(len(offsets), rest, skipped)
+
+    async def _choose(
+        self, request: requests.HandleDeadLetters[results.Handled], again: bool, most: int, pace: Pace
+    ) -> tuple[list[int], int, list[Span]]:
+        """The offsets of the next letters, how many handled ones lay among them, and the spans left."""
+        context, topic = self._context, DEAD_LETTER_PREFIX + request.group
+        moves, first = await self._moves_from(topic, request.spans, pace), context.reads.bounds(topic, 0)[0]
+        live = ((max(start, first), stop) for start, stop in request.spans)
+        rest = _joined([*live, *((move.target, move.target + 1) for move in moves)])
+        reader, on_time = context.reader(topic, pace), range(LAST)
+        if request.died != ALL_TIME:
+            on_time = range(*[await reader.locate(0, Position("time_ms", at), LAST) for at in request.died])
+        chosen: list[int] = []
+        skipped = 0
+        while rest and len(chosen) < most:
+            (start, stop), (first, end) = rest.pop(0), reader.bounds(0)
             start, stop = max(start, first), min(stop, end)
-            if not request.again:
-                start = Marks(context, group).next_unmarked(start)
-            if start >= stop:
-                del rest[0]
-                continue
-            run = await reader.read(0, start, min(stop - start, MAX_RESENT_LETTERS - len(letters)))
-            letters += [letter for letter, _ in run]
-            size_bytes += sum(len(data) for _, data in run)
-            rest[0] = (start + len(run), stop)
+            reach = min(stop, start - start % BLOCK_LETTERS + BLOCK_LETTERS)
+            within = self._died_within(topic, range(start, reach), request.died, on_time)
+            unmarked = set(Marks(context.state, handled_table(topic)).unmarked(start, reach))
+            for offset in within:
+                if len(chosen) == most:
+                    reach = offset
+                    break
+                if again or offset in unmarked:
+                    chosen.append(offset)
+                else:
+                    skipped += 1
+            if reach < stop:
+                rest.insert(0, (reach, stop))
+            await pace.step(4 + len(within))
             if pace.page_is_due:
                 break
-        marks = Marks(context, group)  # Another request may have marked some while we read.
-        letters = [letter for letter in letters if request.again or letter.queue_offset not in marks]
-        if letters and not request.dry_run:
-            offsets = (letter.queue_offset for letter in letters)
-            self._stage(group, letters, marks.adding(offsets, reader.bounds(0)[0]))
-        return results.Resent(len(letters), [(start, stop) for start, stop in rest if start < stop])
+        return chosen, skipped, rest
 
-    def _stage(self, group: str, letters: list[Record], marks: list[Change]) -> None:
+    def _died_within(self, topic: str, offsets: range, died: Span, on_time: range) -> Sequence[int]:
+        """`on_time` are the offsets that were stored within `died`."""
+        if died == ALL_TIME:
+            return offsets
+        moves = Moves(self._context.state, topic).within(offsets.start, offsets.stop)
+        moved = {move.target: move.died_ms in range(*died) for move in moves}
+        return [offset for offset in offsets if moved.get(offset, offset in on_time)]
+
+    async def _moves_from(self, topic: str, spans: list[Span], pace: Pace) -> list[Move]:
+        """Of the letters that have moved since these spans were chosen."""
+        moves, oldest = Moves(self._context.state, topic), min((start for start, _ in spans), default=LAST)
+        first, found = self._context.reads.bounds(topic, 0)[0], list[Move]()
+        for number in reversed(moves.row_numbers() if oldest < first else []):
+            row = moves.row(number)
+            found += [move for move in row if any(start <= move.source < stop for start, stop in spans)]
+            await pace.step(len(row) * len(spans))
+            if row and row[0].source <= oldest:
+                break
+        return found
+
+    async def _read(self, topic: str, offsets: list[int], pace: Pace) -> tuple[list[Record], list[int]]:
+        """With the offsets for which there was no room or time."""
+        reader, wanted = self._context.reader(topic, pace), set(offsets)
+        letters: list[Record] = []
+        while offsets and sum(letter.size for letter in letters) < MAX_RESENT_BYTES:
+            run = await reader.read(0, offsets[0], min(offsets[-1] + 1 - offsets[0], MAX_RESENT_LETTERS))
+            letters += [letter for letter, _ in run if letter.queue_offset in wanted]
+            offsets = [offset for offset in offsets[1:] if offset >= offsets[0] + len(run)]
+            if pace.page_is_due:
+                break
+        return letters, offsets
+
+    def _marking(self, topic: str, offsets: Sequence[int], *, is_discarded: bool) -> list[Change]:
+        state, first = self._context.state, self._context.store.first_stored(topic, 0)
+        return [
+            *Marks(state, handled_table(topic)).setting(offsets, True, first),
+            *Marks(state, discarded_table(topic)).setting(offsets, is_discarded, first),
+        ]
+
+    def _stage(self, group: str, letters: list[Record]) -> None:
         appender, writer = self._context.appender, self._context.appender.writer()
-        began_at = writer.end
+        began_at, offsets = writer.end, [letter.queue_offset for letter in letters]
         try:
             for letter in letters:
                 copy = Message.of(letter)._replace(topic=RETRY_PREFIX + group, reconsume_times=0)
-                self._context.scheduler.put(copy, None)
-            appender.change(marks)
+                self._context.scheduler.put(fitted(copy.without(FIRST_LETTER), waits=False), None)
+            appender.change(self._marking(DEAD_LETTER_PREFIX + group, offsets, is_discarded=False))
         except Refusal as refusal:
             if writer.end > began_at:
                 raise OutcomeUnknown(refusal.error, refusal.cause) from None
             raise
+
+
+def _joined(spans: list[Span]) -> list[Span]:
+    """In order, and with none empty or touching another."""
+    joined: list[Span] = []
+    for start, stop in sorted(span for span in spans if span[0] < span[1]):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+        else:
+            joined.append((start, stop))
+    return joined

@@ -145,7 +145,10 @@ class GroupOperations:
             lag_ms = age_ms(context, await oldest_unread(context, topic, queues, pace))
             lags.append(results.TopicLag(topic, sum(each.messages for each in queues), lag_ms))
         letters, lost = count_dead_letters(context, group), context.state.table(LOSSES).get(group, 0)
-        return results.group_fields(group, broadcasting, topics, lags, letters, lost)
+        retries = context.store.parked.count_for(RETRY_PREFIX + group)
+        return results.group_fields(
+            group, broadcasting, topics, lags, letters, waiting_retries=retries, lost_messages=lost
+        )
 
     async def _offset_row(self, group: str, topic: str, queue_id: int, pace: Pace) -> results.OffsetRow:
         context, reader = self._context, self._context.reader(topic, pace)

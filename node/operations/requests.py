@@ -20,6 +20,7 @@ MAX_LIMIT = 1000
 MAX_WAIT_MS = 30_000
 MAX_CURSOR_LENGTH = 65_536  # It holds a place in each replica group.
 LAST = 2**63 - 1
+ALL_TIME = (0, LAST)
 
 
 def _name(kind: str, max_length: int) -> Meta:
@@ -174,15 +175,23 @@ class SpanDeadLetters(Operation[results.DeadLetterSpans], kw_only=True):
     until: PositionText = "latest"
 
 
-class WhichResent(Operation[results.QueueOffsets], kw_only=True):
+class WhichResent(Operation[results.HandledLetters], kw_only=True):
     group: GroupName
     offsets: list[Offset]
 
 
-class ResendDeadLetters(WriteOperation[results.Resent], kw_only=True):
+class HandleDeadLetters(WriteOperation[A], kw_only=True):
     group: GroupName
     spans: list[Span]
+    died: Span = ALL_TIME  # In milliseconds.
+
+
+class ResendDeadLetters(HandleDeadLetters[results.Handled], kw_only=True):
     again: bool
+
+
+class DiscardDeadLetters(HandleDeadLetters[results.Handled], kw_only=True):
+    pass
 
 
 class ListWarnings(Paged[results.WarningPage], kw_only=True):

@@ -63,11 +63,14 @@ class TopicLag(Struct):
     lag_ms: int
 
 
-class _Losses(ClusterResult, kw_only=True):
-    lost_messages: int = 0  # A master of release 1 does not tell.
+class _NewCounts(ClusterResult, kw_only=True):
+    """A master of release 1 does not tell these."""
+
+    waiting_retries: int = 0
+    lost_messages: int = 0
 
 
-class _Group(_Losses):
+class _Group(_NewCounts):
     name: str
     broadcasting: bool
     topics: list[str]
@@ -78,11 +81,13 @@ class _Group(_Losses):
 
 
 def group_fields(
-    name: str, broadcasting: bool, topics: list[str], lags: list[TopicLag], dead_letters: int, lost: int
+    name: str, broadcasting: bool, topics: list[str], lags: list[TopicLag], dead_letters: int, **counts: int
 ) -> dict[str, Any]:
     """Those that a group's summary and its detail share."""
     totals = sum(lag.lag_messages for lag in lags), max((lag.lag_ms for lag in lags), default=0)
-    return asdict(_Group(name, broadcasting, topics, *totals, lags, dead_letters, lost_messages=lost))
+    return asdict(
+        _Group(name, broadcasting, topics, *totals, lags, dead_letters, unreachable=UNSET, **counts)
+    )
 
 
 class GroupSummary(_Group):
@@ -155,6 +160,7 @@ class Fate(Struct):
     copy_id: str | UnsetType = UNSET
     due_ms: int | UnsetType = UNSET
     resent: bool | UnsetType = UNSET
+    discarded: bool | UnsetType = UNSET
 
 
 class FatePage(ClusterResult):
@@ -173,19 +179,22 @@ class DeadLetterSpan(Struct):
     start: int
     stop: int
     resent: int
+    died: tuple[int, int] = (0, 2**63 - 1)  # Only the letters that died within these times are meant.
 
 
 class DeadLetterSpans(Struct):
     spans: list[DeadLetterSpan]
 
 
-class QueueOffsets(Struct):
+class HandledLetters(Struct):
     offsets: list[int]
+    discarded: list[int] = field(default_factory=list)  # The others have been re-sent.
 
 
-class Resent(Struct):
+class Handled(Struct):
     letters: int
     rest: list[tuple[int, int]]
+    skipped: int | None = None  # Release 1 does not tell.
 
 
 class RecordPage(ClusterResult):

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kerolox.node.broker.call import Handler, Handlers
+from kerolox.node.broker.letter_keeper import LetterKeeper
 from kerolox.node.broker.pace import Pace
 from kerolox.node.operations import requests
 from kerolox.node.operations.context import Context
@@ -18,9 +19,9 @@ from kerolox.node.operations.warnings import Warnings
 PacedHandler = Callable[[Any, Pace], Awaitable[Any]]
 
 
-def operation_handlers(context: Context, stats: Stats) -> Handlers:
+def operation_handlers(context: Context, stats: Stats, keeper: LetterKeeper) -> Handlers:
     topics, groups, messages = Topics(context), GroupOperations(context), Messages(context)
-    dead_letters, copies = DeadLetters(context), Copies(context)
+    dead_letters, copies = DeadLetters(context, keeper), Copies(context)
     served: dict[type[requests.Operation[Any]], PacedHandler] = {
         requests.ListTopics: topics.page,
         requests.ShowTopic: topics.show,
@@ -37,8 +38,9 @@ def operation_handlers(context: Context, stats: Stats) -> Handlers:
         requests.FindRetries: copies.retries,
         requests.FollowParked: copies.parked,
         requests.SpanDeadLetters: dead_letters.span,
-        requests.WhichResent: dead_letters.which_resent,
+        requests.WhichResent: dead_letters.which_handled,
         requests.ResendDeadLetters: dead_letters.resend,
+        requests.DiscardDeadLetters: dead_letters.discard,
         requests.ListWarnings: Warnings(context).page,
         requests.ListSamples: stats.samples,
         requests.ListMessages: messages.find,

@@ -31,9 +31,14 @@ def test_a_dead_letter_is_listed_inspected_and_re_sent(aimed, node):
     assert "either" in error_line(aimed.run("dead-letter", "resend", "post"))
     one = aimed.json_lines("dead-letter", "resend", "post", letters[1]["id"], "--yes")
     assert one == [{"resent": 1, "skipped": 0}]
-    assert re.findall(r" (yes|no) ", aimed.output("dead-letter", "list", "post")) == ["no", "yes", "no"]
+    assert re.findall(r" (yes|no) +no ", aimed.output("dead-letter", "list", "post")) == ["no", "yes", "no"]
+    preview = aimed.run("dead-letter", "discard", "post", "--all", "--dry-run")
+    assert "would discard 2 dead letters of post, leaving out 1" in preview.stderr
+    gone = aimed.run("dead-letter", "discard", "post", letters[0]["id"], "--yes")
+    assert gone.stderr == "Discarded 1 dead letter of post.\n"
+    assert "discarded, 1 failure" in aimed.output("message", "show", letters[0]["id"])
     rest = aimed.run("dead-letter", "resend", "post", "--all", "--yes")
-    assert rest.stderr == "Re-sent 2 dead letters to post, leaving out 1 re-sent before.\n"
+    assert rest.stderr == "Re-sent 1 dead letter to post, leaving out 2 re-sent or discarded before.\n"
 
 
 def test_a_send_can_be_delayed(aimed, node):

@@ -1,4 +1,4 @@
-// A group's dead letters, and sending them to it again.
+// A group's dead letters, and re-sending or discarding them.
 
 import { call, getPage, path } from "../api.js";
 import { command } from "../command.js";
@@ -14,33 +14,63 @@ export function ownerOf(topic) {
   return topic.match(/^%DLQ%(.+)/)?.[1];
 }
 
-/** `choice` is { ids, again }, or { all, from, until }. */
-export const resend = (group, choice, whenDone = null) => ({
-  title: `Re-send to ${group}`,
-  verb: "Re-send",
+/** What re-sending and discarding share. `counter` names the count in an answer. */
+const handling = (order, counter, group, choice) => ({
   command() {
     const { ids = [], ...options } = choice;
-    return command("dead-letter resend", [group, ...ids], options);
+    return command(`dead-letter ${order}`, [group, ...ids], options);
   },
   async request(_, query) {
-    const route = path`groups/${group}/dead-letters/resend`;
+    const route = path`groups/${group}/dead-letters/${order}`;
     const total = await call("POST", route, { query, body: choice });
     for (let cursor = total.next; cursor;) {
       const more = await call("POST", route, { body: { ...choice, cursor } });
-      total.resent += more.resent;
+      total[counter] += more[counter];
       cursor = more.next;
     }
     return total;
   },
+});
+
+const leftOut = (skipped) =>
+  skipped > 0 && h("p", {}, `This leaves out ${count(skipped)} re-sent or discarded before.`);
+
+/** `choice` is { ids, again }, or { all, from, until }. */
+export const resend = (group, choice, whenDone = null) => ({
+  ...handling("resend", "resent", group, choice),
+  title: `Re-send to ${group}`,
+  verb: "Re-send",
   preview: ({ resent, skipped }) => [
     h("p", {}, `${group} would get ${plural(resent, "dead letter")} again, and no other group would.`),
-    skipped > 0 && h("p", {}, `This leaves out ${count(skipped)} re-sent before.`),
+    leftOut(skipped),
   ],
   done({ resent }) {
     whenDone?.();
     return `Re-sent ${plural(resent, "dead letter")}.`;
   },
 });
+
+export const discard = (group, choice, whenDone = null) => ({
+  ...handling("discard", "discarded", group, choice),
+  title: `Discard dead letters of ${group}`,
+  verb: "Discard",
+  isDestructive: true,
+  preview: ({ discarded, skipped }) => [
+    h("p", {}, `${plural(discarded, "dead letter")} would count no longer, and expire like any message.`),
+    leftOut(skipped),
+  ],
+  done({ discarded }) {
+    whenDone?.();
+    return `Discarded ${plural(discarded, "dead letter")}.`;
+  },
+});
+
+const isHandled = (row) => row.resent || row.discarded;
+
+function stateOf({ resent, discarded }) {
+  if (discarded) return badge("discarded");
+  return resent ? badge("re-sent", "good") : badge("dead", "bad");
+}
 
 /** The name comes from a property, which a client may have set. */
 function topicLink(name) {
@@ -55,8 +85,8 @@ export function deadLetters({ segments: [, group], query, watch, redraw }) {
     getPage(path`groups/${group}/dead-letters`, "messages", asked, signal),
   );
   const chosen = new Set();
-  const checkbox = ({ id, resent }) =>
-    !resent &&
+  const checkbox = ({ id, ...row }) =>
+    !isHandled(row) &&
     h("input", {
       type: "checkbox",
       "aria-label": `Choose ${id}`,
@@ -66,8 +96,13 @@ export function deadLetters({ segments: [, group], query, watch, redraw }) {
         redraw();
       },
     });
-  const resendOne = ({ id, resent }) =>
-    actionButton(resent ? "Again" : "Re-send", () => resend(group, { ids: [id], again: resent }), "quiet");
+  const resendOne = ({ id, ...row }) => {
+    const action = () => resend(group, { ids: [id], again: isHandled(row) }, () => chosen.delete(id));
+    return actionButton(row.resent ? "Again" : "Re-send", action, "quiet");
+  };
+  const discardOne = ({ id, ...row }) =>
+    !isHandled(row) &&
+    actionButton("Discard", () => discard(group, { ids: [id] }, () => chosen.delete(id)), "quiet");
   const columns = [
     ["", checkbox, "tight"],
     ["Died", (row) => h("a", { href: href(["messages", row.id]) }, dateTime(row.store_ms)), "tight"],
@@ -75,20 +110,23 @@ export function deadLetters({ segments: [, group], query, watch, redraw }) {
     ["Failures", (row) => count(row.failures), "number tight"],
     ["Keys", (row) => literal(row.keys.join(" ")), "clipped"],
     ["Body", preview, "clipped widest"],
-    ["State", (row) => (row.resent ? badge("re-sent", "good") : badge("dead", "bad")), "tight"],
+    ["State", stateOf, "tight"],
     ["", resendOne, "tight"],
+    ["", discardOne, "tight"],
   ];
+  const clear = () => chosen.clear();
   const actions = () => [
-    chosen.size > 0 &&
-      actionButton(`Re-send ${chosen.size} chosen`, () =>
-        resend(group, { ids: [...chosen] }, () => chosen.clear()),
-      ),
-    actionButton("Re-send all", () => resend(group, { all: true, from, until }), "primary"),
+    chosen.size > 0 && [
+      actionButton(`Re-send ${chosen.size} chosen`, () => resend(group, { ids: [...chosen] }, clear)),
+      actionButton(`Discard ${chosen.size} chosen`, () => discard(group, { ids: [...chosen] }, clear)),
+    ],
+    actionButton("Re-send all", () => resend(group, { all: true, from, until }, clear), "primary"),
+    actionButton("Discard all", () => discard(group, { all: true, from, until }, clear)),
   ];
   const fields = [
     field("From", "from", { value: from, placeholder: "earliest" }),
     field("Until", "until", { value: until, placeholder: "latest" }),
-    field("Not yet re-sent", "waiting", { type: "checkbox", checked: waiting }),
+    field("Still dead", "waiting", { type: "checkbox", checked: waiting }),
   ];
   const whenEmpty =
     from || until || waiting

@@ -27,7 +27,14 @@ const FATES = {
       row.due_ms ? `it comes again at ${dateTime(row.due_ms)}` : "it is in the group's retry topic",
     ],
   ],
-  dead: ["bad", (row) => [`After ${failures(row)}, it is `, messageLink(row.copy_id, "a dead letter")]],
+  dead: [
+    "bad",
+    (row) => [
+      `After ${failures(row)}, it is `,
+      messageLink(row.copy_id, "a dead letter"),
+      row.discarded && ", which has been discarded",
+    ],
+  ],
 };
 const FATE_COLUMNS = [
   ["Group", (row) => linkTo("groups", row.group)],

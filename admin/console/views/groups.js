@@ -41,6 +41,7 @@ const GROUP_COLUMNS = [
     "number",
   ],
   ...LAG_COLUMNS,
+  ["Retrying", (row) => (row.waiting_retries ? count(row.waiting_retries) : NONE), "number"],
   ["Dead letters", (row) => (row.dead_letters ? deadLettersLink(row) : NONE), "number"],
   ["Lost", (row) => (row.lost_messages ? badge(count(row.lost_messages), "warn") : NONE), "number"],
 ];
@@ -122,6 +123,7 @@ function summary(data) {
       ["Lag", count(data.lag_messages)],
       ["Oldest unread", data.lag_messages ? duration(data.lag_ms) : NONE],
       ["Members", count(data.members.length)],
+      ["Waiting retries", count(data.waiting_retries)],
       ["Dead letters", deadLettersLink(data)],
       ["Lost to retention", count(data.lost_messages)],
       [

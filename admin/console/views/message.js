@@ -22,7 +22,7 @@ import {
   table,
   tabs,
 } from "../widgets.js";
-import { ownerOf, resend } from "./dead_letters.js";
+import { discard, ownerOf, resend } from "./dead_letters.js";
 import { fateTable, parkedNote, traceTable } from "./fate.js";
 
 const PAGE_BYTES = { text: 64 * 1024, hex: 4096 };
@@ -61,7 +61,11 @@ export function message({ segments: [, id], query, watch }) {
     const parent = owner
       ? h("a", { href: href(["groups", owner, "dead-letters"]) }, `Dead letters of ${owner}`)
       : feed.data && linkTo("topics", parked?.topic ?? feed.data.topic);
-    const actions = owner && actionButton("Re-send", () => resend(owner, { ids: [id] }), "primary");
+    const isDiscarded = fates.data?.rows.some((row) => row.discarded && row.copy_id === feed.data?.id);
+    const actions = owner && [
+      actionButton("Re-send", () => resend(owner, { ids: [id], again: isDiscarded }), "primary"),
+      !isDiscarded && actionButton("Discard", () => discard(owner, { ids: [id] })),
+    ];
     return [
       heading("Message", { parent, actions }),
       parked && card("Parked", parkedNote(parked)),

@@ -62,5 +62,7 @@ def _overview(parts: Sequence[results.GroupSummary | results.GroupDetail]) -> di
         for topic, each in by_topic.items()
     ]
     topics, letters = union(part.topics for part in parts), sum(part.dead_letters for part in parts)
-    lost = sum(part.lost_messages for part in parts)
-    return results.group_fields(parts[0].name, broadcasting, topics, lags, letters, lost)
+    retries, lost = sum(part.waiting_retries for part in parts), sum(part.lost_messages for part in parts)
+    return results.group_fields(
+        parts[0].name, broadcasting, topics, lags, letters, waiting_retries=retries, lost_messages=lost
+    )

@@ -50,17 +50,23 @@ def test_a_message_dies_is_inspected_and_is_re_sent(console, kerolox_broker):
         console.button("Re-send").click()
         expect(states).to_have_text(["re-sent", "dead", "re-sent", "re-sent", "dead"])
 
-        page.get_by_label("Not yet re-sent").check()
+        page.get_by_label("Still dead").check()
         console.button("Filter").click()
         expect(states).to_have_text(["dead", "dead"])
         assert len(console.run_shown_command(console.main, "--json").splitlines()) == 2
         console.main.get_by_role("link", name="billing").click()
         console.main.get_by_title("Show the dead letters").filter(has_text="2").click()
+        console.main.locator("tbody input").first.check()
+        console.button("Discard 1 chosen").click()
+        expect(console.dialog).to_contain_text("1 dead letter would count no longer")
+        assert '"discarded":1' in console.run_shown_command(console.dialog, "--dry-run", "--json")
+        console.button("Discard").click()
+        expect(states).to_have_text(["re-sent", "discarded", "re-sent", "re-sent", "dead"])
         console.button("Re-send all").click()
-        expect(console.dialog).to_contain_text(re.compile("2 dead letters again.*leaves out 3"))
+        expect(console.dialog).to_contain_text(re.compile("1 dead letter again.*leaves out 4"))
         console.button("Re-send").click()
-        expect(states).to_have_text(5 * ["re-sent"])
-    assert node.get("/v1/topics/%25RETRY%25billing")[1]["messages"] == 5
+        expect(states).to_have_text(["re-sent", "discarded", "re-sent", "re-sent", "re-sent"])
+    assert node.get("/v1/topics/%25RETRY%25billing")[1]["messages"] == 4
 
 
 def test_a_delayed_send_leads_to_a_page_that_says_so(console, kerolox_broker):

@@ -1,15 +1,16 @@
-"""Listing and re-sending dead letters, over HTTP."""
+"""Listing, re-sending and discarding dead letters, over HTTP."""
 
 import asyncio
-from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kerolox.admin.http import dead_letters
-from kerolox.node.operations.dead_letters import BLOCK_LETTERS, MAX_RESENT_LETTERS, Marks
+from kerolox.node.broker.letters import BLOCK_LETTERS, Marks
+from kerolox.node.operations.dead_letters import MAX_RESENT_LETTERS
 from kerolox.store import State
-from tests.admin.api import join, serving, texts
+from tests.admin.api import join, leave, serving, texts
 from tests.admin.failures import fail
 from tests.node.cluster.fan_out.support import A, B, shards
 
@@ -34,7 +35,14 @@ async def retried(api, group="g"):
 
 
 async def marks(api):
-    return "".join("x" if letter["resent"] else "-" for letter in await api.rows(LETTERS, limit=2))
+    letters = await api.rows(LETTERS, limit=2)
+    return "".join("x" * each["resent"] + "d" * each["discarded"] or "-" for each in letters)
+
+
+async def discard(api, dry_run=None, **fields):
+    answer = await api.do("POST", f"{LETTERS}/discard", fields, dry_run=dry_run)
+    assert answer["next"] is None
+    return answer["discarded"], answer["skipped"]
 
 
 async def test_a_letter_is_re_sent_once_to_its_group_alone_and_is_marked(api, wire):
@@ -91,12 +99,53 @@ async def test_a_range_is_re_sent(api, wire):
     assert texts(await api.rows(LETTERS, from_="-2")) == "de"
 
 
-async def test_a_wrong_request_sends_nothing(api, wire):
+async def test_discarded_letters_count_no_longer_and_are_re_sent_only_on_purpose(api, wire, monkeypatch):
+    monkeypatch.setattr("kerolox.node.operations.dead_letters.MAX_MARKED_LETTERS", 2)
+    await api.create()
+    await join(wire, "c1")
+    ids = [letter["id"] for letter in await kill_all(api, wire, "abcdef")]
+    await resend(api, ids=ids[:1])
+    assert await discard(api, "true", ids=ids[:2]) == (1, 1)
+    assert await marks(api) == "x-----"
+    assert await discard(api, ids=ids[:2]) == (1, 1)
+    assert await discard(api, **{"all": True, "from": "-1"}) == (1, 0)
+    assert await marks(api) == "xd---d"
+    assert texts(await api.rows(LETTERS, waiting="true")) == "cde"
+    assert (await api.get("/v1/groups/g"))["dead_letters"] == 3
+    (fate,) = await api.rows(f"/v1/messages/{ids[1]}/fate")
+    assert (fate["fate"], fate["discarded"]) == ("dead", True)
+
+    assert await discard(api, "true", all=True) == await discard(api, all=True) == (3, 3)
+    assert await resend(api, all=True) == (0, 6)
+    assert await resend(api, ids=ids[2:3], again=True) == (1, 0)
+    assert (await marks(api), texts(await retried(api))) == ("xdxddd", "ac")
+    await api.do("DELETE", "/v1/topics/%25DLQ%25g")
+    await kill_all(api, wire, "gh")
+    assert await marks(api) == "--"
+
+
+async def test_what_waits_for_a_stopped_group_shows_on_it(api, wire):
+    await api.create()
+    await join(wire, "c1")
+    *doomed, later = await api.send(range(132))
+    await asyncio.gather(*(fail(wire, receipt["id"]) for receipt in doomed))
+    await fail(wire, later["id"], level=18)
+    assert (await wire.commit("t", 132)).code == 0
+    await leave(wire, "c1")
+    assert await resend(api, all=True) == (131, 0)
+    for group in (await api.get("/v1/groups/g"), *await api.rows("/v1/groups")):
+        assert [group[name] for name in ("lag_messages", "waiting_retries", "dead_letters")] == [131, 1, 0]
+    rows = await api.rows("/v1/groups/g/offsets")
+    assert [(row["topic"], row["lag_messages"]) for row in rows] == [("%RETRY%g", 131), ("t", 0)]
+
+
+@pytest.mark.parametrize("order", ["resend", "discard"])
+async def test_a_wrong_request_changes_nothing(api, wire, order):
     await api.create()
     (letter,) = await kill_all(api, wire, "a")
     (foreign,) = await kill_all(api, wire, "b", "other")
     (alive,) = await api.send("c")
-    good, path = letter["id"], f"{LETTERS}/resend"
+    good, path = letter["id"], f"{LETTERS}/{order}"
     for fields, expected in [
         ({}, (400, "invalid_parameter")),
         ({"ids": []}, (400, "invalid_parameter")),
@@ -113,7 +162,7 @@ async def test_a_wrong_request_sends_nothing(api, wire):
         assert await api.error("POST", path, fields) == expected, fields
     assert await marks(api) == "-"
     assert await api.error("GET", "/v1/groups/nobody/dead-letters") == (404, "no_such_group")
-    assert await api.error("POST", "/v1/groups/nobody/dead-letters/resend", {"all": True}) == (
+    assert await api.error("POST", f"/v1/groups/nobody/dead-letters/{order}", {"all": True}) == (
         404,
         "no_such_group",
     )
@@ -140,7 +189,7 @@ async def test_requests_at_the_same_time_send_each_letter_once(api, wire):
 
 
 async def test_letters_that_die_again_during_a_long_request_are_left_for_the_next(api, wire, monkeypatch):
-    monkeypatch.setattr(dead_letters, "RESEND_S", 0)
+    monkeypatch.setattr(dead_letters, "PAGE_S", 0)
     monkeypatch.setattr("kerolox.node.operations.dead_letters.MAX_RESENT_LETTERS", 2)
     await api.create()
     await kill_all(api, wire, "abcde")
@@ -217,6 +266,7 @@ async def test_a_full_disk_refuses_a_re_send_and_marks_nothing(api, wire, monkey
     status, answer = await api.call("POST", f"{LETTERS}/resend", {"all": True})
     assert (status, answer["error"], answer["outcome"]) == (503, "disk_full", "not_stored")
     assert await marks(api) == "-"
+    assert await discard(api, all=True) == (1, 0)
 
 
 OFFSETS = st.integers(0, 3 * BLOCK_LETTERS)
@@ -224,17 +274,18 @@ OFFSETS = st.integers(0, 3 * BLOCK_LETTERS)
 
 @given(st.lists(st.tuples(OFFSETS, st.integers(0, 2 * BLOCK_LETTERS)), max_size=4), OFFSETS, OFFSETS, OFFSETS)
 def test_marks_behave_as_a_set(runs, first_kept, start, length):
-    context, expected = SimpleNamespace(state=State()), set()
+    state, expected = State(), set()
     for first, count in runs:
         run = range(first_kept + first, first_kept + first + count)
-        for change in Marks(context, "g").adding(run, first_kept):
-            context.state.apply(change)
+        for change in Marks(state, "g").setting(run, True, first_kept):
+            state.apply(change)
         expected.update(run)
-    found = Marks(context, "g")
+    found = Marks(state, "g")
     assert (start in found) == (start in expected)
     assert found.count(start, start + length) == len(expected.intersection(range(start, start + length)))
-    assert found.next_unmarked(start) == next(at for at in range(start, 10**5) if at not in expected)
+    block_end = start - start % BLOCK_LETTERS + BLOCK_LETTERS
+    assert found.unmarked(start, 10**5) == [at for at in range(start, block_end) if at not in expected]
 
-    for change in found.adding([], 10**5):
-        context.state.apply(change)
-    assert context.state.copy_tables() == {}
+    for change in found.setting([], True, 10**5):
+        state.apply(change)
+    assert state.copy_tables() == {}

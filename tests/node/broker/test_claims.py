@@ -61,7 +61,7 @@ async def test_retry_topics_light_queues_dead_letters_and_unread_queues_are_owed
             await wire.stored(topic)
         fanned = await wire.send("unwanted", properties={"INNER_MULTI_DISPATCH": "%LMQ%light"})
         await eventually(lambda: first(store, "unwanted") == 1)
-        assert [store.queue_range(topic, 0) for topic in (*owed, "%LMQ%light")] == [(0, 1)] * 4
+        assert [len(range(*store.queue_range(topic, 0))) for topic in (*owed, "%LMQ%light")] == [1] * 4
         assert await store.find_by_offset(log_offset(fanned))
 
 
