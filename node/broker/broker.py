@@ -81,7 +81,10 @@ class Broker:
         running, self._running = self._running, {}
         for call, task in running.items():
             task.cancel()
-            call.caller.retry(call)
+            if (pool := call.request.pool) and not pool.restartable:
+                call.refuse(Unavailable("no_master", "the master went away before it finished", "Retry"))
+            else:
+                call.caller.retry(call)
 
     def _conclude(self, call: Call, result: Any) -> None:
         if result is Handled.LATER:

@@ -36,6 +36,7 @@ class Pool(NamedTuple):
     name: str
     size: int
     patient: bool  # Its calls wait for room, and are tried again after a NotYet. Otherwise they are refused.
+    restartable: bool = True  # A handler that is cut short has done nothing, so the next master may run it.
 
 
 DISK_WRITES = Pool("writes that first read from the disk", 64, patient=True)  # Each may hold 4 MiB.

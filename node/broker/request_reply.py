@@ -29,7 +29,7 @@ from kerolox.protocol.limits import MAX_BODY_BYTES, MAX_PROPERTIES_BYTES, REPLY_
 from kerolox.protocol.properties import decode_properties, encode_properties
 from kerolox.store.host import Host
 
-REPLIES = Pool("replies", 65_536, patient=False)
+REPLIES = Pool("replies", 65_536, patient=False, restartable=False)  # Its requester may have it already.
 MAX_WAITING_BYTES = 64 * 1024 * 1024  # Of replies that their requesters have yet to take.
 RECONNECTING_S = 5  # For this long, a new master waits for a requester that it does not know.
 MAX_GROUPS_ASKED = 3  # A requester that is still there is known to nearly every replica group.

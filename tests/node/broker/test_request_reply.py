@@ -87,3 +87,14 @@ async def test_a_malformed_reply_is_pushed_to_nobody(lone, wire, fault):
     asker = await requester(lone, "a")
     assert (await reply(wire, **fault)).fields["error"] == "bad_reply"
     assert asker.notices == []
+
+
+async def test_a_reply_is_not_pushed_again_when_its_master_goes_before_the_requester_answers(tmp_path):
+    async with running(tmp_path, "abc") as cluster:
+        master, *_ = await cluster.roles()
+        slow = await requester(cluster, master, code=None)
+        sent = asyncio.create_task(reply(await cluster.wire(master)))
+        await eventually(lambda: slow.notices)
+        await cluster.stop(master)
+        assert len(slow.notices) == 1
+        assert (await sent).fields == {"error": "no_master", "outcome": "not_stored"}
