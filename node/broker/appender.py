@@ -32,6 +32,7 @@ class Appender:
         self._sends: deque[tuple[int, Call, list[Any], int]] = deque()  # An async setting answers early.
         self._changes: deque[tuple[int, Call, Any]] = deque()  # These always wait for confirmation.
         self._waiting_sends = 0
+        self.in_run = False  # A run of sends that has passed the gate cannot be held half way.
 
     def state(self) -> State:
         """The tables at the log's end, which a new master knows only once it has confirmed its log."""
@@ -58,7 +59,8 @@ class Appender:
         if master.writer.closed:
             raise NotYet("no_master", "this node is no longer the master", "Retry in a moment")
         backlog_bytes = master.writer.end - master.store.dispatched
-        if backlog_bytes > MAX_UNCONFIRMED_BYTES or self._waiting_sends >= MAX_WAITING_ANSWERS:
+        is_full = backlog_bytes > MAX_UNCONFIRMED_BYTES or self._waiting_sends >= MAX_WAITING_ANSWERS
+        if is_full and not self.in_run:
             raise NotYet(
                 "overloaded", "messages arrive faster than the disks can take them", "Send more slowly"
             )

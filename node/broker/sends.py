@@ -121,7 +121,15 @@ class Sends:
         self._sure_body_bytes = min(MAX_BODY_BYTES, self._room_bytes - MAX_PROPERTIES_BYTES)
 
     def send(self, request: SendMessages, call: Call) -> Handled:
-        writer, born_host, messages = self._writer(), call.caller.born_host, 0
+        writer, self._appender.in_run = self._writer(), True
+        try:
+            self._stage_run(writer, request, call)
+        finally:
+            self._appender.in_run = False
+        return Handled.LATER
+
+    def _stage_run(self, writer: Writer, request: SendMessages, call: Call) -> None:
+        born_host, messages = call.caller.born_host, 0
         results: list[Receipt | Refusal] = []
         name, stored = "", None
         for send in request.sends:
@@ -138,7 +146,6 @@ class Sends:
                 results.append(receipt)
                 messages += len(receipt.log_offsets)
         self._appender.answer_sends(writer, call, results, messages)
-        return Handled.LATER
 
     def store(self, send: Send, born_host: bytes) -> Receipt:
         """For another write that stores a message."""

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
+from kerolox.node.broker import appender
 from kerolox.node.broker.broker import Broker
 from kerolox.node.broker.sends import SendMessages
 from kerolox.protocol.batch import encode_batch
@@ -75,3 +76,13 @@ async def test_in_a_run_that_is_not_confirmed_only_what_was_staged_is_unknown(lo
     unknown = {"error": "not_confirmed", "outcome": "unknown"}
     refused = {"error": "no_such_queue", "outcome": "not_stored"}
     assert [answer.fields for answer in answers] == [unknown, refused, unknown]
+
+
+async def test_a_run_that_fills_the_backlog_is_stored_whole(lone, wire, monkeypatch):
+    await wire.stored("t")
+    monkeypatch.setattr(appender, "MAX_UNCONFIRMED_BYTES", 1000)
+    delayed = send_command("t", bytes(600), properties={"DELAY": "9"})
+    frames = [delayed, delayed, delayed, replace(delayed, flag=ONE_WAY), send_command("t")]
+    answers = await exchange(lone.config.nodes["a"].client, frames)
+    assert [answer.fields.get("error") for answer in answers] == [None] * 4
+    assert len(lone.store("a").parked) == 4
