@@ -170,7 +170,7 @@ class Writer:
         self._stage_operations(restated if log_start is None else [*restated, Trim(log_start)])
 
     def write_if_idle(self) -> None:
-        """Start a commit now if none is under way on any replica, so that the disks work while more sends are read."""
+        """Start a commit now if no replica is busy with one, so that the disks work while more is read."""
         if self._log.confirmed == self._log.end:
             with suppress(StoreError):  # As in `_write_when_due`.
                 self._write()

@@ -13,20 +13,22 @@ cdef int64_t _STAND_IN, _MIN, _MAX, _MAX_SPAN
 @cython.no_gc
 cdef class Gather:
     cdef str _name
-    cdef bytes _topic
+    cdef bytes _topic, _tag
     cdef object _tags
     cdef set _hashes
-    cdef bint _stand_ins, _trusts_hashes
+    cdef bint _tag_is_wanted, _stand_ins, _trusts_hashes
     cdef int64_t _queue_id, _max_messages, _max_bytes, _log_start, _log_end, _imported_end, _hash_bits
+    cdef int64_t _tag_hash
     cdef readonly int64_t scanned_entries
 
     @cython.locals(
         entry=EntryCursor, ahead=EntryCursor, record=RecordCursor, span=Bytes, pieces=list, count=int64_t,
-        tag=bytes, is_match=bint, number=int64_t, span_offset=int64_t, room_bytes=int64_t, offset=int64_t,
+        is_match=bint, number=int64_t, span_offset=int64_t, room_bytes=int64_t, offset=int64_t,
         size=int64_t, end=int64_t, start=int64_t, stop=int64_t,
     )
     cpdef tuple run(self, int64_t first, object entries, object read, int64_t gap_bytes)
     cpdef bint is_in_log(self, int64_t offset, int64_t size) except -1
+    cdef void _read_tag(self, RecordCursor record)
     cdef bint _can_skip(self, int64_t tag_hash) except -1
     @cython.locals(start=int64_t, end=int64_t)
     cdef int64_t _span_end(

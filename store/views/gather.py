@@ -49,6 +49,7 @@ class Gather:
         self._tags, self._stand_ins, self._trusts_hashes = tags, stand_ins, trusts_hashes
         self._log_start, self._log_end, self._imported_end = log_start, log_end, imported_end
         self.scanned_entries = max(self._max_messages, 1 if tags is None else MIN_SCANNED_ENTRIES)
+        self._tag: bytes | None = None
         self._hashes: set[int] = set()
         self._hash_bits = 0  # A first look, which spares most entries the set.
         for tag in tags or ():
@@ -87,11 +88,10 @@ class Gather:
                     break
                 is_match = self._stand_ins or record.sys_flag & _STAND_IN != _STAND_IN
                 if self._tags is not None:
-                    record.find_property(_TAGS)
-                    tag = record.data.cut(record.value_start, record.value_end)
-                    if hash_tag(tag) != entry.tag_hash:
+                    self._read_tag(record)
+                    if self._tag_hash != entry.tag_hash:
                         break
-                    is_match = is_match and tag.decode("utf-8", "replace") in self._tags
+                    is_match = is_match and self._tag_is_wanted
                 if is_match:
                     if record.start != stop:
                         _copy(span, start, stop, pieces)
@@ -103,6 +103,15 @@ class Gather:
 
     def is_in_log(self, offset: int, size: int) -> bool:
         return _MIN <= size <= _MAX and self._log_start <= offset <= self._log_end - size
+
+    def _read_tag(self, record: RecordCursor) -> None:
+        """Neighbours mostly have the same tag, so the last one's verdict is kept."""
+        record.find_property(_TAGS)
+        start, end = record.value_start, record.value_end
+        if self._tag is None or end - start != len(self._tag) or not record.data.has(self._tag, start):
+            self._tag = record.data.cut(start, end)
+            self._tag_hash = hash_tag(self._tag)
+            self._tag_is_wanted = self._tag.decode("utf-8", "replace") in (self._tags or ())
 
     def _can_skip(self, tag_hash: int) -> bool:
         if self._tags is None or (self._hash_bits >> (tag_hash & 15) & 1 and tag_hash in self._hashes):

@@ -12,6 +12,7 @@ from kerolox.node.broker.errors import IllegalMessage, InternalError, Refusal
 from kerolox.node.broker.sends import SendMessages, Sends
 from kerolox.node.broker.topics import plain_topic
 from kerolox.node.remoting.consumers import read_heartbeat
+from kerolox.node.remoting.pulls import read_pull
 from kerolox.node.remoting.sends import encode_receipts, read_send, take_sends
 from kerolox.protocol.batch import decode_batch, encode_batch
 from kerolox.protocol.buffers import Bytes
@@ -123,6 +124,8 @@ def check_frame(data):
         assert FrameReader().feed(command.reply(0).encode())[0].opaque == command.opaque
         with suppress(Refusal):
             read_heartbeat(command)
+        with suppress(Refusal):
+            read_pull(command)
 
 
 def check_send(data):
@@ -219,6 +222,7 @@ _PROPERTIES = b"TAGS\x01a\x02KEYS\x01k1 k2\x02UNIQ_KEY\x01U\x02"
 _RECORDS = [
     encode_record(b"t", 1, 2, 0, 0, 0, 3, bytes(n), 4, bytes(n), 0, b"body", _PROPERTIES) for n in (8, 20)
 ]
+_PULL = dict.fromkeys(("consumerGroup", "topic", "queueId", "queueOffset", "sysFlag", "maxMsgNums"), "7")
 _SEND = {"b": "t", "e": "1", "f": "0", "g": "5", "h": "0", "i": _PROPERTIES.decode()}
 _HEARTBEAT = (
     b'{"clientID":"c","consumerDataSet":[{"groupName":"g","subscriptionDataSet":'
@@ -278,10 +282,7 @@ TARGETS = {
     ),
     "frame": (
         check_frame,
-        [
-            Command(34, {"a": "b"}, _HEARTBEAT, 7, remark="r", binary=binary).encode()
-            for binary in (False, True)
-        ],
+        [Command(34, _PULL, _HEARTBEAT, 7, remark="r", binary=binary).encode() for binary in (False, True)],
     ),
     "send": (
         check_send,
