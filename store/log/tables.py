@@ -14,7 +14,9 @@ from kerolox.store.errors import RecordTooLarge, StoreError
 
 STATE_TOPIC = "KEROLOX_STATE"
 EXPIRED = "expired"  # No table: see `expiry_of`.
-CLOCK_STEPS = "clock_steps"  # The log offsets at which store times go back, each with the latest time so far.
+# The log offsets at which store times go back. Each has the latest store time so far, and the time by
+# which, on the corrected clock, all before it had been stored.
+CLOCK_STEPS = "clock_steps"
 
 Tables = dict[str, dict[str, Any]]
 

@@ -14,6 +14,7 @@ cdef class Writer:
     cdef RecordBuilder _records
     cdef ItemCursor _item
     cdef int64_t _store_ms, _next_state_offset, _max_chunk_bytes, _limit, _chunk_start
+    cdef double _clock_read_at
     cdef bint _write_is_due
     cdef readonly int64_t end, light_queue_count, padding_bytes
     cdef readonly bint closed

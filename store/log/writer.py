@@ -62,6 +62,7 @@ class Writer:
         self._on_written, self._on_drop = on_written, on_drop
         self._loop = asyncio.get_running_loop()
         self._store_ms = last_store_ms
+        self._clock_read_at = self._loop.time()
         self._next = next_offsets
         self._next_state_offset = self._next.pop(STATE_TOPIC, {}).get(0, 0)
         self.light_queue_count = len([topic for topic in self._next if topic.startswith(LIGHT_PREFIX)])
@@ -244,12 +245,15 @@ class Writer:
 
     def _read_clock(self) -> None:
         before_ms, now_ms = self._store_ms, self._wall_ms()
+        read_before_at, self._clock_read_at = self._clock_read_at, self._loop.time()
         if now_ms >= before_ms - MAX_CLOCK_LAG_MS:
             self._store_ms = max(before_ms, now_ms)
             return
         steps = self.state.table(CLOCK_STEPS)
         forgotten = sorted(steps, key=int, reverse=True)[MAX_CLOCK_STEPS:]
-        step = Put(CLOCK_STEPS, str(self.end), max(before_ms, max(steps.values(), default=0)))
+        latest_ms = max(before_ms, max([each[0] for each in steps.values()], default=0))
+        stored_by_ms = now_ms - int((self._clock_read_at - read_before_at) * 1000)
+        step = Put(CLOCK_STEPS, str(self.end), [latest_ms, stored_by_ms])
         self._store_ms = now_ms
         try:
             self.stage_changes([step, *[Delete(CLOCK_STEPS, key) for key in forgotten]])

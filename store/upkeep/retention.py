@@ -128,7 +128,8 @@ class Retention:
 
     async def _find_due(self, aged_end: int, oversized: int) -> None:
         """A topic with a retention of its own would take its own `aged_end` here."""
-        if (aged_end, oversized) != self._due_below:
+        # A full disk moves neither offset, and a damaged entry that hid something may have been mended.
+        if (aged_end, oversized) != self._due_below or self._space.nearly_full:
             due: dict[Queue, Due] = {}
             for part in _slices(self._live_queues()):
                 young = await self._queues.first_from(part, aged_end)

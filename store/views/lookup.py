@@ -81,20 +81,20 @@ class Lookup:
 
     async def first_log_offsets(self, queues: list[Queue]) -> list[int]:
         """Where the first live message of each queue lies. It raises if damage hides that."""
-        verified = partial(self._queues.files.verified_offset, self._log.segments)
-        places = [(queue.key, queue.first) for queue in queues]
+        trusted = partial(self._queues.files.trusted_offset, self._log.segments)
+        places = [(queue.key, queue.first, queue.saved, queue.open_crc) for queue in queues]
         tails = [
             queue.tail_entries(queue.first, 1) if queue.first >= queue.saved else b"" for queue in queues
         ]
         found = await self._log.read(
             lambda: [
-                ENTRY.unpack(tail)[0] if tail else verified(*at)
+                ENTRY.unpack(tail)[0] if tail else trusted(*at)
                 for at, tail in zip(places, tails, strict=True)
             ]
         )
         return [
             await self._mended_offset(*key, first) if offset is None else offset
-            for (key, first), offset in zip(places, found, strict=True)
+            for (key, first, _, _), offset in zip(places, found, strict=True)
         ]
 
     async def by_offset(self, offset: int) -> bytes | None:
@@ -133,7 +133,7 @@ class Lookup:
             end = self._dispatcher.offset if before is None else min(before, self._dispatcher.offset)
             life = index.life
             # The index gives what follows a step of the clock the latest time that it has seen.
-            is_blurred = any(span_ms[1] < ms for ms in self._dispatcher.state.table(CLOCK_STEPS).values())
+            is_blurred = any(span_ms[1] < ms for ms, _ in self._dispatcher.state.table(CLOCK_STEPS).values())
             ordered_from = end if is_blurred else self._log.segments.imported_end
             try:
                 query = Query(key_hash(topic, key), *span_ms, born_at, end, ordered_from)
@@ -148,22 +148,21 @@ class Lookup:
     async def _first_at(self, queue: Queue, time_ms: int) -> int:
         """Store times rise between the clock's steps back, so each such run of them is bisected in turn.
 
-        Messages whose times have yet to come were stored while the clock was ahead, so at the step.
+        Messages whose times have yet to come were stored while the clock was ahead. The step says by when.
         """
-        low, end, ahead_from = queue.first, queue.max, None
+        low, end = queue.first, queue.max
         future_ms = self._wall_ms() + MAX_CLOCK_LAG_MS
-        steps = sorted(map(int, self._dispatcher.state.table(CLOCK_STEPS)))
-        for step in [step for step in steps if step > self._log.start]:
+        steps = sorted(
+            (int(at), by_ms) for at, (_, by_ms) in self._dispatcher.state.table(CLOCK_STEPS).items()
+        )
+        for step, stored_by_ms in [each for each in steps if each[0] > self._log.start]:
             high = await self._bisect(queue, low, end, RecordCursor.log_offset, step)
             ahead = await self._bisect(queue, low, high, RecordCursor.store_ms, future_ms)
             found = await self._bisect(queue, low, ahead, RecordCursor.store_ms, time_ms)
-            if found < ahead:
-                return ahead_from if found == low and ahead_from is not None else found
-            if low < ahead or ahead_from is None:
-                ahead_from = ahead if ahead < high else None
+            if found < ahead or (ahead < high and time_ms <= stored_by_ms):
+                return found
             low = high
-        found = await self._bisect(queue, low, end, RecordCursor.store_ms, time_ms)
-        return ahead_from if found == low and ahead_from is not None and time_ms < future_ms else found
+        return await self._bisect(queue, low, end, RecordCursor.store_ms, time_ms)
 
     async def _bisect(
         self, queue: Queue, low: int, high: int, field: Callable[[RecordCursor], int], least: int

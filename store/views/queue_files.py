@@ -119,7 +119,16 @@ class QueueFiles:
         gather = Gather(key, 1, 0, None, True, False, 0, 2**62, segments.imported_end)
         return ENTRY.unpack(entry)[0] if gather.run(queue_offset, entry, segments.read, 0)[1] else None
 
-    def first_kept(self, segments: Segments, log_start: int, key: QueueKey, first: int, end: int) -> int:
+    def trusted_offset(
+        self, segments: Segments, key: QueueKey, at: int, saved: int, open_crc: int
+    ) -> int | None:
+        """An entry's log offset, if its block's CRC or else its record bears it out."""
+        entry = self.read_checked(key, at, 1, saved, open_crc, cached=False)
+        return ENTRY.unpack_from(entry)[0] if entry else self.verified_offset(segments, key, at)
+
+    def first_kept(
+        self, segments: Segments, log_start: int, key: QueueKey, first: int, end: int, open_crc: int
+    ) -> int:
         """A queue's new minimum. In doubt it stays low, which a read corrects. Too high would skip."""
 
         def log_offset_at(queue_offset: int) -> int:
@@ -128,7 +137,7 @@ class QueueFiles:
         found = bisect_left(range(end), log_start, first, key=log_offset_at)
         if found <= first:
             return first
-        offset = self.verified_offset(segments, key, found - 1)
+        offset = self.trusted_offset(segments, key, found - 1, end, open_crc)
         return found if offset is not None and offset < log_start else first
 
     def save(self, dropped_topics: Iterable[str], runs: Iterable[Run]) -> None:

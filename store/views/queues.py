@@ -140,7 +140,7 @@ class Queues(View):
         if not log_offset:
             return [queue.min for queue in queues]
         in_tail = [queue.search_tail(log_offset) for queue in queues]
-        spans = [(queue.key, queue.min, queue.saved) for queue in queues]
+        spans = [(queue.key, queue.min, queue.saved, queue.open_crc) for queue in queues]
         first_kept = partial(self.files.first_kept, self._segments, log_offset)
         return await self._worker.run(
             lambda: [

@@ -337,6 +337,19 @@ async def test_a_log_with_a_new_origin_counts_its_age_from_then():
     assert store.queue_range("T", 0) == (5, 5)
 
 
+@simulated
+async def test_a_seek_to_a_time_after_the_clock_was_corrected_passes_the_messages_from_the_future():
+    machine = Machine()
+    store = await machine.open()
+    writer, began_ms = await lead(store), machine.wall_ms()
+    for shift_ms in (YEAR_MS, 0):
+        machine.clock_shift_ms = shift_ms
+        await asyncio.sleep(1)
+        stage(writer)
+        await settle(store, writer)
+    assert [await store.offset_at_time("T", 0, began_ms + ms) for ms in (900, 1500, 3000)] == [0, 1, 2]
+
+
 @pytest.mark.parametrize("error_ms", [YEAR_MS, -YEAR_MS])
 @simulated
 async def test_a_wrong_clock_deletes_nothing_and_leaves_expiry_and_searches_by_time_working(error_ms):
@@ -353,7 +366,20 @@ async def test_a_wrong_clock_deletes_nothing_and_leaves_expiry_and_searches_by_t
     assert all(0 <= found - due < 1000 for found, due in zip(stored[::2], times, strict=True))
     found = [await store.offset_at_time("T", 0, at) for at in (*times[:2], times[4], machine.wall_ms())]
     assert found == [0, 2, 8, 10]
-    assert await store.offset_at_time("T", 0, times[3]) == (4 if error_ms > 0 else 6)
+    if error_ms > 0:  # The messages from the future are found at their true time, and not after it.
+        found = [await store.offset_at_time("T", 0, at) for at in (times[2] - error_ms, stored[6] + 1)]
+        assert found == [4, 8]
     assert len(await store.find_by_key("T", "all", times[3], machine.wall_ms(), 100, 10**6)) == 4
     await let_retention_run(store, 21)
     assert store.queue_range("T", 0) == (10, 10)
+
+
+@simulated
+async def test_a_damaged_message_that_no_replica_has_holds_nothing_back():
+    machine = Machine(BY_AGE)
+    (offset,) = await fill(await machine.open(), 1, "Quiet")
+    await fill(machine.store, 60)
+    store = await machine.restart(replace(BY_AGE, scrub_interval_ms=10**9))
+    machine.damage_log(offset + 100)
+    await let_retention_run(store, 25)
+    assert (store.log_start, store.queue_range("Quiet", 0)) == (16384, (1, 1))

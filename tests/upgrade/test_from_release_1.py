@@ -192,6 +192,38 @@ def test_data_directories_of_release_1_open_whole(make_kerolox_cluster, release_
     assert cluster.problems() == []
 
 
+@pytest.mark.soak
+def test_release_1_follows_a_master_that_expires_messages_and_closes_segments(
+    make_kerolox_cluster, release_1
+):
+    cluster = make_kerolox_cluster(3, settings={"store": {"retention": "2s"}}, start=False)
+    cluster["b"].env = cluster["c"].env = release_1
+    cluster.start()
+    cluster.wait_until_in_sync()
+    if cluster.master() != "a":
+        switch_over(cluster, to="a", through="a")
+
+    async def send_three(wire, read):
+        assert (await wire.put_topic("t", 1, 1)).code == (await wire.commit("t", 0)).code == 0
+        for _ in range(3):
+            await wire.stored("t")
+        assert (await wire.commit("t", read)).code == 0
+
+    def bounds():
+        (queue,) = answer(cluster["a"].get("/v1/topics/t/queues"))["queues"]
+        return queue["min_offset"], queue["max_offset"]
+
+    over_wire(cluster["a"], lambda wire: send_three(wire, 2))
+    until(lambda: bounds() == (2, 3), "what was read to expire")
+    over_wire(cluster["a"], lambda wire: wire.commit("t", 3))
+    first_segments = [node.data / "commitlog" / f"{0:020d}" for node in cluster.nodes.values()]
+    until(lambda: not any(path.exists() for path in first_segments), "every replica to delete the segment")
+    switch_over(cluster, to="b", through="a")
+    over_wire(cluster["b"], lambda wire: send_three(wire, 3))
+    assert bounds() == (3, 6)
+    assert answer(cluster["a"].get("/v1/groups/g"))["lost_messages"] == 0
+
+
 def last_words(cluster, name, environment):
     cluster[name].env = environment
     cluster.start(name, wait=False)

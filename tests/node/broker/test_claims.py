@@ -93,3 +93,16 @@ async def test_a_full_disk_names_the_group_that_holds_it_until_that_is_abandoned
         member.connection.close()
         await eventually(lambda: store.log_start > 0)
         assert store.state.table("losses") == {"g": 37}
+
+
+async def test_a_size_limit_of_one_segment_keeps_a_burst_that_just_fills_it(tmp_path):
+    async with running(tmp_path, store=replace(SMALL_STORE, retention_bytes=2**20)) as cluster:
+        wire, store = await cluster.wire("a"), cluster.store("a")
+        for _ in range(206):
+            await wire.stored("t", bytes(5000))
+        await eventually(lambda: store.bytes_from(0) <= 2**20 * 1.5 and store.log_end > 2**20)
+        end = store.log_end
+        for _ in range(206):
+            await wire.stored("later", bytes(5000))
+            assert sum(store.kept_messages(topic).get(0, 0) for topic in ("t", "later")) >= 100
+        await eventually(lambda: 0 < store.log_start <= end + 2**20)

@@ -4,6 +4,7 @@ import fcntl
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -13,6 +14,7 @@ from kerolox.protocol.record import decode_records
 from kerolox.store import DamagedLog, StoreError, StoreSettings
 from kerolox.store.log.parked_records import Kind
 from tests.admin.shell import wait_for
+from tests.chaos.support import until
 from tests.node.transfer.stores import (
     MIB,
     RocketStore,
@@ -439,3 +441,24 @@ def test_what_would_be_left_behind_stops_an_import_until_it_is_allowed(old, data
 def test_messages_that_pop_consumers_may_hold_stop_an_import(old, data):
     old.put("rmq_sys_REVIVE_LOG_demo")
     assert "POP consumers" in refusal("import", old.path, data) and not data.exists()
+
+
+@pytest.mark.soak
+def test_old_history_counts_its_age_from_the_first_start(old, make_kerolox_cluster):
+    old.now_ms -= 10 * 24 * 3600_000
+    for _ in range(350):
+        old.put(body=bytes(10_000))
+    settings = {"store": {"segment_size": "1MiB", "retention": "4s"}}
+    cluster = make_kerolox_cluster(1, settings=settings, start=False)
+    store("import", old.path, cluster["a"].data)
+    began = time.monotonic()
+    cluster.start()
+    counts = []
+
+    def is_gone():
+        counts.append(cluster["a"].get("/v1/topics/T")[1]["messages"])
+        return counts[-1] < 350
+
+    until(is_gone, "the history to expire")
+    assert (counts[0], counts[-1]) == (350, 0)
+    assert time.monotonic() - began >= 4
