@@ -230,3 +230,17 @@ async def test_the_size_limit_spares_letters_that_take_less_than_half_of_it(tmp_
             await wire.stored("t", bytes(100_000))
             await asyncio.sleep(0.02)
         assert [texts([await api.get(f"/v1/messages/{each['id']}")]) for each in letters] == ["a", "b"]
+
+
+async def test_letters_do_not_keep_a_full_disk_full(tmp_path, gate):
+    async with lone(tmp_path) as (api, wire, store):
+        letters = await kill_all(api, wire, "ab")
+        api.cluster.disks["a"].full = True
+
+        async def is_refused():
+            return (await wire.send("t", bytes(500_000))).code != 0
+
+        await eventually(is_refused)
+        assert store.nearly_full
+        await outlive_the_log(gate, store)
+        assert identities(await api.rows(LETTERS)) == identities(letters)
