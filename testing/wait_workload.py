@@ -21,7 +21,7 @@ from kerolox.testing.history import GARBLED, History
 from kerolox.testing.limits import TOPIC
 from kerolox.testing.outcome import Outcome
 from kerolox.testing.prober import Prober, pull_request
-from kerolox.testing.wait_history import Arrival, Ending, Verb, Wait, WaitKey, WaitKind
+from kerolox.testing.wait_history import Arrival, Ending, Verb, Wait, WaitKey, WaitKind, Waits
 
 GROUP = f"{TOPIC}-waits"  # Of its producers and its consumer.
 WAIT_TOPIC, RETRY_TOPIC, DEAD_TOPIC = TOPICS = (GROUP, RETRY_PREFIX + GROUP, DEAD_LETTER_PREFIX + GROUP)
@@ -39,6 +39,13 @@ _VERDICTS = {"commit": flags.TRANSACTION_COMMIT, "roll back": flags.TRANSACTION_
 _FINAL_ERRORS = ("already_delivered", "already_rolled_back", "not_pending", "no_such_message")
 
 Insist = Callable[[Prober, str, Callable[[], Awaitable[bool]]], Awaitable[bool]]
+
+
+def note_arrival(waits: Waits, record: Record, now: float) -> None:
+    """A dead letter that has been moved ahead of retention is still the one that arrived."""
+    key = key_of(record)
+    if "KEROLOX_FIRST_LETTER" not in record.properties or key not in waits.arrivals:
+        waits.saw(key, Arrival(record.topic, record.queue_offset), now)
 
 
 def key_of(record: Record) -> WaitKey:
@@ -228,7 +235,7 @@ class WaitWorkload:
             return None
         records = decode_records(response.body)
         for record in records:
-            self._waits.saw(key_of(record), Arrival(topic, record.queue_offset), self._now())
+            note_arrival(self._waits, record, self._now())
             self._positions[topic] = record.queue_offset + 1
         return records
 

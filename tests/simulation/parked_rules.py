@@ -13,8 +13,7 @@ from kerolox.protocol.codes import RequestCode
 from kerolox.protocol.frames import Command
 from kerolox.protocol.record import Record, decode_record
 from kerolox.testing.prober import Prober
-from kerolox.testing.wait_history import Arrival
-from kerolox.testing.wait_workload import TOPICS, key_of
+from kerolox.testing.wait_workload import TOPICS, note_arrival
 
 
 class Pending(NamedTuple):
@@ -88,9 +87,7 @@ class ParkedRules:
             for name, *fields in orjson.loads(record.body):
                 self._change(name, *fields)
         if record.topic in TOPICS:  # So a consumer that retention overtakes hides nothing.
-            self._history.waits.saw(
-                key_of(record), Arrival(record.topic, record.queue_offset), self._world.now
-            )
+            note_arrival(self._history.waits, record, self._world.now)
 
     def _end_wait(self, ticket, record):
         if ticket not in self._pending:
