@@ -76,6 +76,7 @@ class Scrubber:
             self._offset = self._log.start
         for _ in range(CHUNKS_PER_STEP):
             if (offset := self._offset) >= self._dispatcher.offset:
+                self._offset = self._log.start  # Or it would follow a growing log's end for ever.
                 return
             self._offset = self._log.segments.end_of(offset)  # Where to go on if it cannot be mended.
             chunk = await self._repair.read_chunk(offset, SCAN_BYTES, self._dispatcher.offset)

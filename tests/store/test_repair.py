@@ -362,3 +362,18 @@ async def test_after_any_flipped_bytes_no_read_is_wrong_and_the_scrub_makes_ever
     assert await find(pair.store, "all") == pair.records[::-1]
     assert [(await find(pair.store, record.keys[0]))[0] for record in pair.records] == pair.records
     assert pair.machine.failures == []
+
+
+@simulated
+async def test_the_scrub_goes_round_a_log_that_keeps_growing():
+    machine, replica = Machine(tiny(scrub_interval_ms=1000)), Machine()
+    store = await machine.open()
+    offsets = await fill(store, 10)
+    await copy_log(store, await replica.open())
+    machine.fetch = replicas(replica.store)
+    for step in range(20):
+        if step == 8:
+            machine.damage_log(offsets[1] + 100)
+        await fill(store, 1)
+        await asyncio.sleep(0.3)
+    assert len(machine.mended) == 1
