@@ -7,6 +7,7 @@ A group's start rule applies once, when it first subscribes to a topic.
 import asyncio
 from collections import defaultdict
 from datetime import UTC, datetime
+from functools import partial
 
 from kerolox.client.arguments import Start
 from kerolox.client.connection import DEAD_AFTER_S
@@ -82,7 +83,10 @@ class Offsets:
         """The place is found first: if another member has begun by then, its earlier place stands."""
         feed = self._feed
         # Kerolox gives the end as it was when the group subscribed, which may be before the queue existed.
-        offset = await feed.reader.offset_at(cursor, start, feed.session.deadline(), startOf=feed.group)
+        find = partial(feed.reader.offset_at, cursor, startOf=feed.group)
+        offset = await find(start, feed.session.deadline())
+        if isinstance(feed.start_rule, datetime):
+            offset = min(offset, await find("latest", feed.session.deadline()))
         if await self._query(cursor) is None:
             await self._store(cursor, offset, feed.session.deadline())
 

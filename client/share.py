@@ -81,7 +81,7 @@ class Share:
         if routes:
             await self._membership.join(routes)
             members = await self._membership.members()
-        elif feed.start_rule == "latest":  # The group subscribes now, though its topics do not exist yet.
+        elif feed.start_rule != "earliest":  # The group subscribes now, though its topics do not exist yet.
             with suppress(KeroloxError):
                 if cluster := await feed.session.directory.route(CLUSTER, now() + DEAD_AFTER_S):
                     await self._membership.join({CLUSTER: cluster})

@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
+from uuid import uuid4
 
 import pytest
 
@@ -22,12 +23,14 @@ async def test_queues_that_appear_while_a_group_is_stopped_are_read_whole(client
         assert sorted(numbers_in(await take(consumer, 20))) == list(range(20))
 
 
-async def test_a_topic_that_appears_while_a_group_is_stopped_is_read_whole(kerolox_broker):
+@pytest.mark.parametrize("start", [lambda: "latest", lambda: datetime.now(UTC)], ids=["latest", "now"])
+async def test_a_topic_that_appears_while_a_group_is_stopped_is_read_whole(kerolox_broker, start):
+    topic, group = f"later-{uuid4().hex}", f"early-{uuid4().hex}"
     async with connect(kerolox_broker.client) as client:
-        async with client.consumer("later", group="early", start="latest"):
+        async with client.consumer(topic, group=group, start=start()):
             pass
-        await send_numbers(client, "later", range(4))
-        async with client.consumer("later", group="early", start="latest") as consumer:
+        await send_numbers(client, topic, range(4))
+        async with client.consumer(topic, group=group, start=start()) as consumer:
             assert sorted(numbers_in(await take(consumer, 4))) == [0, 1, 2, 3]
 
 
