@@ -68,7 +68,7 @@ def import_store(
             _copy(store, log, survey, notes, progress, skip_damage)
             log.segments.imported_end = log.end
             _settle_queues(store, survey, tables, ranges, log.end)
-            _consent(_messages_left_behind(survey), leave_behind, notes)
+            _consent(_messages_left_behind(survey, tables), leave_behind, notes)
             mend(log, survey, progress)
             ends = {key: life.first + life.count for key, life in survey.named_lives().items()}
             state = tables.as_state(ends)
@@ -102,10 +102,12 @@ def _consent(left_behind: list[str], is_given: bool, notes: list[str]) -> None:
     notes += [f"Left behind: {each}." for each in left_behind]
 
 
-def _messages_left_behind(survey: Survey) -> list[str]:
-    lives = survey.named_lives().items()
-    has_popped = any(life.count and topic.startswith(_POP_TOPIC_PREFIX) for (topic, _), life in lives)
-    return ["whatever POP consumers have taken and not acknowledged"] if has_popped else []
+def _messages_left_behind(survey: Survey, tables: Tables) -> list[str]:
+    used = {topic for (topic, _), life in survey.named_lives().items() if life.count}
+    left_behind = tables.automatic_left_behind(used)
+    if any(topic.startswith(_POP_TOPIC_PREFIX) for topic in used):
+        left_behind.append("whatever POP consumers have taken and not acknowledged")
+    return left_behind
 
 
 def _check_layout(store: Stopped) -> None:

@@ -1,6 +1,6 @@
 """Turn RocketMQ's topics, groups and consumer offsets into our tables, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,14 @@ def _is_system_group(name: str) -> bool:
     return name in _SYSTEM_GROUPS or name.startswith(_SYSTEM_GROUP_PREFIXES)
 
 
+def _illegal_topics(names: Iterable[str]) -> list[str]:
+    return [
+        f"the topic {name!r} ({fault})"
+        for name in sorted(names)
+        if (fault := topic_name_fault(name)) and not is_system_topic(name)
+    ]
+
+
 _CATALOG = Catalog("", "", auto_create=True)
 
 
@@ -71,6 +79,17 @@ class Tables:
         self.left_behind += [
             f"the topics forbidden to {name!r}" for name, row in forbidden.objects() if any(row.values())
         ]
+        groups = {*self.groups, *(group for _, group, _ in self.offsets)}
+        self.left_behind += [
+            f"the group {name!r} ({fault})"
+            for name in sorted(groups)
+            if (fault := group_name_fault(name)) and not _is_system_group(name)
+        ]
+        self.left_behind += _illegal_topics(name for name in self.topics if not self._is_automatic(name))
+
+    def automatic_left_behind(self, used: Iterable[str]) -> list[str]:
+        """A topic that is named after a broker matters only if it has messages."""
+        return _illegal_topics(name for name in used if name in self.topics and self._is_automatic(name))
 
     def as_state(self, ends: Mapping[QueueKey, int]) -> State:
         """`ends` has each queue's next offset."""
@@ -78,14 +97,10 @@ class Tables:
         for name, topic in self.topics.items():
             if is_system_topic(name) or (self._is_automatic(name) and name not in used):
                 continue
-            if fault := topic_name_fault(name):
-                self._notes.append(f"The topic {name!r} cannot be served: {fault}. Its ids still resolve.")
-            else:
+            if not topic_name_fault(name):
                 state.apply(Put(TOPICS, name, topic))
         for name, settings in self.groups.items():
-            if fault := group_name_fault(name):
-                self._notes.append(f"The group {name!r} was left out: {fault}.")
-            elif not _is_system_group(name):
+            if not (_is_system_group(name) or group_name_fault(name)):
                 state.apply(Put(GROUPS, name, GroupProfile(broadcasting=False, subscriptions={})))
                 if settings != DEFAULTS:
                     state.apply(Put(GROUP_SETTINGS, name, settings))

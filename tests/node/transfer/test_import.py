@@ -108,7 +108,7 @@ def test_records_that_kerolox_never_writes_are_read_as_rocketmq_reads_them(old, 
     hidden = [old.put(body=b"no", sys_flag=state, KEYS="k") for state in (4, 12)]
     long = old.put(long_topic, body=b"long", KEYS="k")
     old.put(body=b"second", sys_flag=8, KEYS="k")
-    assert "cannot be served" in imported(old, data)["notes"][0]
+    assert long_topic in imported(old, data, "--leave-behind")["notes"][0]
     assert queue(data) == [(0, b"first"), (1, b"second")]
 
     async def check(store):
@@ -436,6 +436,31 @@ def test_what_would_be_left_behind_stops_an_import_until_it_is_allowed(old, data
     assert all(loss in notes for loss in losses)
     assert table(data, "topics")["T"]["attributes"] == {"message.type": "FIFO"}
     assert table(data, "group_settings")["g"]["retryMaxTimes"] == 3
+
+
+def test_an_illegal_name_stops_an_import_until_it_is_allowed(old, data):
+    topic, group, reader = "t" * 128, "g" * 121, "r" * 121
+    old.put(topic)
+    old.config("subscriptionGroup.json", f'{{"subscriptionGroupTable":{{"{group}":{{}}}}}}')
+    old.config("consumerOffset.json", f'{{"offsetTable":{{"T@{reader}":{{0:0}}}}}}')
+    losses = (f"the topic {topic!r}", f"the group {group!r}", f"the group {reader!r}")
+    line = refusal("import", old.path, data)
+    assert all(loss in line for loss in losses) and not data.exists()
+    notes = " ".join(imported(old, data, "--leave-behind")["notes"])
+    assert all(loss in notes for loss in losses) and topic not in table(data, "topics")
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_brokers_own_topic_with_an_illegal_name_stops_an_import_only_if_it_has_messages(old, data, is_used):
+    old.put()
+    if is_used:
+        old.put("mq.example.com")
+    old.topics["mq.example.com"] = old.topics["T"] | {"perm": 7, "writeQueueNums": 1}
+    old.save_topics()
+    if is_used:
+        assert "the topic 'mq.example.com'" in refusal("import", old.path, data)
+    else:
+        assert imported(old, data)["topics"] == 1
 
 
 def test_messages_that_pop_consumers_may_hold_stop_an_import(old, data):
