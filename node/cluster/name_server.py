@@ -45,6 +45,19 @@ class GetRoute(Read[Route]):
         """Anyone may learn a route."""
 
 
+class CheckOrder(Read[None]):
+    """RocketMQ's name server keeps an ordered topic's queues as a setting. Our routes follow the topic.
+
+    So that setting is accepted only where it says what is true already, as it does after `updateTopic`.
+    """
+
+    topic: str
+    queues: str | None  # As `GROUP:COUNT;GROUP:COUNT`. None: the topic is not ordered.
+
+    def authorize(self, user: User) -> None:
+        user.require_admin(self.topic)
+
+
 class GetBrokers(Read[Brokers]):
     during_takeover = True
 
@@ -77,6 +90,7 @@ class NameServer:
         self._catalogs: dict[str, Catalog] = {}
         self.first: Handlers = {
             GetRoute: self._if_several(self._route),
+            CheckOrder: self._if_several(self._check_order),
             GetBrokers: self._if_several(self._all_brokers),
             GetTopicNames: self._if_several(self._all_topic_names),
             FindByOffset: self._find_by_id,
@@ -90,8 +104,13 @@ class NameServer:
             topic = (state := appender.stalled_state()) and catalog.find(state, request.topic)
             return self._own_route(topic or catalog.require(appender.state(), request.topic))
 
+        def check_order(request: CheckOrder, call: Call) -> None:
+            topic = catalog.find(appender.state(), request.topic)
+            _check_order(request, {self._groups.own: topic} if topic else {})
+
         return {
             GetRoute: route,
+            CheckOrder: check_order,
             GetBrokers: self._own_brokers,
             GetTopicNames: lambda request, call: _topic_names(
                 catalog.all(appender.state()), appender.state()
@@ -120,16 +139,24 @@ class NameServer:
         return self._brokers(self._groups.names())
 
     async def _route(self, request: GetRoute, call: Call) -> Route:
-        name = request.topic
+        topics = await self._find_everywhere(request.topic)
+        if not topics:
+            raise no_such_topic(request.topic)
+        # A producer that picks its queue by a key would pick another if some went missing.
+        is_ordered = any(map(keeps_order, topics.values()))
+        return Route(topics, self._brokers(list(topics), even_if_out=is_ordered))
+
+    async def _check_order(self, request: CheckOrder, call: Call) -> None:
+        _check_order(request, await self._find_everywhere(request.topic))
+
+    async def _find_everywhere(self, name: str) -> dict[str, Topic]:
         unsure = await self._tables.refresh(name)
         states = self._states().items()
         found = ((group, self._topic_in(group, state, name, group in unsure)) for group, state in states)
         topics = {group: topic for group, topic in found if topic}
-        if not topics:
-            raise unreachable(unsure) if unsure else no_such_topic(name)
-        # A producer that picks its queue by a key would pick another if some went missing.
-        is_ordered = any(map(keeps_order, topics.values()))
-        return Route(topics, self._brokers(list(topics), even_if_out=is_ordered))
+        if unsure and not topics:
+            raise unreachable(unsure)
+        return topics
 
     async def _all_topic_names(self, request: GetTopicNames, call: Call) -> list[str]:
         await self._tables.refresh()
@@ -192,6 +219,17 @@ class NameServer:
             cluster = self._layout.cluster
             self._catalogs[group] = Catalog(cluster.name, group, cluster.auto_create_topics)
         return self._catalogs[group]
+
+
+def _check_order(request: CheckOrder, topics: dict[str, Topic]) -> None:
+    ordered = {f"{group}:{topic['writeQueueNums']}" for group, topic in topics.items() if topic["order"]}
+    if request.queues is None:
+        is_true = not ordered
+    else:
+        is_true = ordered.issuperset(request.queues.rstrip(";").split(";"))
+    if not is_true:
+        cause = f"Kerolox keeps no order setting apart from the topic {quoted(request.topic)}"
+        raise Invalid("not_honoured", cause, "Set its order and its queues with `mqadmin updateTopic -o -w`")
 
 
 def _topic_names(topics: Iterable[str], state: State) -> list[str]:

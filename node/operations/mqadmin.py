@@ -142,7 +142,7 @@ class ReportRunning(Push[Any]):
 
 
 class TellNameServer(Read[None]):
-    """That a topic is ordered, or gone. There is nothing to do, since our routes follow the topic."""
+    """That a topic is gone, or to ask for its order setting. Our routes follow the topic, and keep none."""
 
     during_takeover = True
 

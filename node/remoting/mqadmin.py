@@ -12,6 +12,7 @@ from kerolox.node.broker.groups import Member
 from kerolox.node.broker.memberships import Membership
 from kerolox.node.broker.subscriptions import Subscription
 from kerolox.node.broker.topics import MessageQueue
+from kerolox.node.cluster.name_server import CheckOrder
 from kerolox.node.operations import mqadmin
 from kerolox.node.operations.mqadmin import PutSettings, ReportRunning, Runtime, Span, TellNameServer
 from kerolox.node.remoting.codec import Codec, PushCodec, codec, header, json_answer, ok, ok_json, read_json
@@ -132,15 +133,21 @@ def _ask_for_report(push: ReportRunning) -> Command:
 class _Setting(Struct):
     namespace: str
     key: str
+    value: str = ""
 
 
-def _read_order_setting(frame: Command) -> TellNameServer:
+def _order_setting(frame: Command) -> _Setting:
     if (setting := header(_Setting)(frame)).namespace != ORDER_NAMESPACE:
         cause = (
             f"Kerolox does not serve a name server's settings, such as those in {quoted(setting.namespace)}"
         )
         raise NotServed("not_served", cause, "Keep them elsewhere")
-    return TellNameServer(setting.key)
+    return setting
+
+
+def _read_order(frame: Command) -> CheckOrder:
+    setting = _order_setting(frame)
+    return CheckOrder(setting.key, setting.value if frame.code == RequestCode.PUT_KV_CONFIG else None)
 
 
 CODECS: dict[int, Codec] = {
@@ -173,11 +180,13 @@ CODECS: dict[int, Codec] = {
         with_stacks="jstackEnable",
     ),
     RequestCode.DELETE_TOPIC_IN_NAMESRV: codec(TellNameServer),
-    RequestCode.PUT_KV_CONFIG: Codec(TellNameServer, _read_order_setting),
-    RequestCode.DELETE_KV_CONFIG: Codec(TellNameServer, _read_order_setting),
+    RequestCode.PUT_KV_CONFIG: Codec(CheckOrder, _read_order),
+    RequestCode.DELETE_KV_CONFIG: Codec(CheckOrder, _read_order),
     # Told that there is none, mqadmin prints a stack trace. An empty one means the same to it.
     RequestCode.GET_KV_CONFIG: Codec(
-        TellNameServer, _read_order_setting, lambda _, frame: ok(frame, value="")
+        TellNameServer,
+        lambda frame: TellNameServer(_order_setting(frame).key),
+        lambda _, frame: ok(frame, value=""),
     ),
 }
 PUSHES: dict[Any, PushCodec] = {ReportRunning: PushCodec(_ask_for_report, lambda answer: answer)}

@@ -87,6 +87,10 @@ def test_a_topic_from_its_creation_to_its_deletion(servers, connect, java, mqadm
     # RocketMQ makes it print a stack trace here, for a setting that is not there yet.
     ordered = ("updateTopic", "-b", servers.master, "-t", topic, "-o", "true")
     assert "success" in mqadmin(*ordered, may_fail=servers.differs(kerolox=False, rocketmq=True))
+    if servers.differs(kerolox=True, rocketmq=False):
+        assert "success" in mqadmin("updateTopic", "-c", cluster_name, "-t", topic, "-o", "true")
+        setting = ("updateOrderConf", "-t", topic, "-m", "put", "-v", f"{BROKER_NAME}:2")
+        assert "CODE: 29" in mqadmin(*setting, may_fail=True)
 
     typed = ("updateTopic", "-b", servers.master, "-t", topic, "-a")
     assert "success" in mqadmin(*typed, "+message.type=FIFO")

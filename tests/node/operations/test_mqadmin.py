@@ -139,8 +139,21 @@ async def test_a_member_behind_one_slave_is_described_and_asked_through_another(
 
 async def test_of_a_name_servers_settings_only_the_one_that_mqadmin_sets_by_itself_is_accepted(wire):
     codes = (RequestCode.PUT_KV_CONFIG, RequestCode.GET_KV_CONFIG, RequestCode.DELETE_KV_CONFIG)
-    for namespace, answers in (("ORDER_TOPIC_CONFIG", [0, 0, 0]), ("mine", [3, 3, 3])):
+    for namespace, answers in (("ORDER_TOPIC_CONFIG", [29, 0, 0]), ("mine", [3, 3, 3])):
         assert [(await wire.ask(code, namespace=namespace, key="t")).code for code in codes] == answers
+
+
+async def test_an_order_setting_is_accepted_only_if_the_topic_agrees_with_it(wire):
+    async def answers():
+        setting = {"namespace": "ORDER_TOPIC_CONFIG", "key": "t"}
+        values = ("broker-a:4", "broker-a:4;", "broker-a:2", "broker-a:4;broker-z:4")
+        puts = [await wire.ask(RequestCode.PUT_KV_CONFIG, **setting, value=value) for value in values]
+        return [each.code for each in (*puts, await wire.ask(RequestCode.DELETE_KV_CONFIG, **setting))]
+
+    await wire.put_topic("t", 4, 4)
+    assert await answers() == [29, 29, 29, 29, 0]
+    await wire.put_topic("t", 4, 4, order="true")
+    assert await answers() == [0, 0, 29, 29, 29]
 
 
 async def test_a_request_that_is_not_served_gets_code_3_and_a_remark(wire):

@@ -201,3 +201,12 @@ async def test_a_group_that_went_out_before_its_new_topic_was_heard_of_keeps_its
     await two.take_out("b")
     two.nodes["w"].member.topic_tables.known()[B].apply(Delete(TOPICS, "t"))  # As it was a moment earlier.
     assert await two.queues("w", "t") == {A: 2, B: 2}
+
+
+async def test_an_order_setting_is_judged_by_the_group_that_it_names(two):
+    a, b = await two.wire("a"), await two.wire("b")
+    await two.api["a"].create("t", 2)
+    await b.put_topic("t", 3, 3, order="true")
+    setting = {"namespace": "ORDER_TOPIC_CONFIG", "key": "t"}
+    puts = [await a.ask(RequestCode.PUT_KV_CONFIG, **setting, value=each) for each in (f"{B}:3", f"{A}:2")]
+    assert [each.code for each in puts] == [0, 29]
