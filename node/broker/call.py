@@ -152,6 +152,11 @@ class Call:
         """About what it costs to keep the request."""
         return 0
 
+    @property
+    def user(self) -> str:
+        """Who signed it, if anyone did. Ask before it is shed."""
+        return ""
+
     def shed(self) -> None:
         """Keep only what an answer needs. Writes that wait for one are bounded by count, not by size."""
         self.request = _SHED

@@ -32,7 +32,6 @@ from kerolox.store.host import Host
 REPLIES = Pool("replies", 65_536, patient=False, restartable=False)  # Its requester may have it already.
 MAX_WAITING_BYTES = 64 * 1024 * 1024  # Of replies that their requesters have yet to take.
 RECONNECTING_S = 5  # For this long, a new master waits for a requester that it does not know.
-MAX_GROUPS_ASKED = 3  # A requester that is still there is known to nearly every replica group.
 
 
 class Reply(Write[Receipt]):
@@ -88,9 +87,8 @@ class Replies:
         self._appender.writer()  # Push nothing that could not be stored now.
         if not (self._requester(request.send) or self._other_masters()):
             kind = NotYet if self._loop.time() < self._began_at + RECONNECTING_S else NotFound
-            raise kind(
-                "no_requester", f"the requester {quoted(client_id)} is not connected", "Let it ask again"
-            )
+            cause = f"the requester {quoted(client_id)} is not connected, or did not ask through this master"
+            raise kind("no_requester", cause, "Let it ask again")
         return self._deliver(request.send, client_id, call)
 
     async def _deliver(self, send: Send, client_id: str, call: Call) -> Receipt:
@@ -106,7 +104,7 @@ class Replies:
         push = PushReply(
             replace(send, properties=stamped), str(Address.unpack(born_host)), self._store_address, now_ms
         )
-        deliver = self._push if client_id in self._producers.by_client else self._push_through_others
+        deliver = self._push if self._requester(send) else self._push_through_others
         self._waiting_bytes += size
         try:
             is_taken = await deliver(RelayReply(client_id, push), call)
@@ -125,8 +123,8 @@ class Replies:
         return bool(requester and await requester.ask(request.push, call.deadline))
 
     async def _push_through_others(self, request: RelayReply, call: Call) -> bool:
-        """A stock requester takes up to 30 s to greet a group that is new, or back from an outage."""
-        for ask in self._other_masters()[:MAX_GROUPS_ASKED]:
+        """Another may have stored the request. And a stock requester takes 30 s to greet a new group."""
+        for ask in self._other_masters():
             with suppress(Refusal, TimeoutError):
                 async with asyncio.timeout_at(call.deadline):
                     if await ask(request):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kerolox.node.broker.appender import Appender
-from kerolox.node.broker.call import Handlers
+from kerolox.node.broker.call import Call, Handlers
 from kerolox.node.broker.due_times import IS_HALF, Due, delay_of, is_half
 from kerolox.node.broker.errors import IllegalMessage
 from kerolox.node.broker.locks import Locks
@@ -68,12 +68,12 @@ class ScheduledSends:
         self._scheduler.check(*plan)
         return plan
 
-    def store(self, plan: Plan) -> tuple[int, int, int, str]:
+    def store(self, plan: Plan, call: Call | None) -> tuple[int, int, int, str]:
         """Return the log offset, the queue id, the queue offset or ticket, and a timer's recall handle."""
         message, due = plan
         log_offset, position = self._scheduler.stage(message, due)
-        if REPLY_TO in message.properties:
-            self._producers.note_request(message.properties, message.born_host)
+        if call and REPLY_TO in message.properties and (user := call.user):
+            self._producers.note_request(message.properties, user)
         handle = ""
         if due and due.kind is Kind.TIMER:
             handle = str(Handle(message.topic, self._group, due.due_ms, message.unique_key, position))

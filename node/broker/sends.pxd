@@ -16,4 +16,4 @@ cdef class Sends:
     cdef readonly dict handlers
 
     @cython.locals(name=str, body=bytes, properties=bytes, stamp=bytes, topic=dict)
-    cdef object _stage(self, Writer writer, object send, dict stored, bytes born_host)
+    cdef object _stage(self, Writer writer, object send, dict stored, bytes born_host, object call)

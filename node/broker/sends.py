@@ -136,7 +136,7 @@ class Sends:
             try:
                 if stored is None or send.topic != name:
                     name, stored = send.topic, self._catalog.stored(writer.state, send.topic)
-                receipt = self._stage(writer, send, stored, born_host)
+                receipt = self._stage(writer, send, stored, born_host, call)
             except Exception as error:
                 refusal = self._appender.unless_in_doubt(as_refusal(error))
                 if isinstance(refusal, NotYet) and not messages:
@@ -150,7 +150,7 @@ class Sends:
     def store(self, send: Send, born_host: bytes) -> Receipt:
         """For another write that stores a message."""
         writer = self._writer()
-        return self._stage(writer, send, self._catalog.stored(writer.state, send.topic), born_host)
+        return self._stage(writer, send, self._catalog.stored(writer.state, send.topic), born_host, None)
 
     def _writer(self) -> Writer:
         writer = self._appender.writer()
@@ -158,7 +158,9 @@ class Sends:
             raise self._appender.disk_full(self._master.full_slaves[0])
         return writer
 
-    def _stage(self, writer: Writer, send: Send, stored: Topic | None, born_host: bytes) -> Receipt:
+    def _stage(
+        self, writer: Writer, send: Send, stored: Topic | None, born_host: bytes, call: Call | None
+    ) -> Receipt:
         name, queue_id, sys_flag, body = send.topic, send.queue_id, send.sys_flag, send.body
         if not 0 < len(body) <= self._sure_body_bytes:
             self._check_size(send)
@@ -191,7 +193,7 @@ class Sends:
                     name, queue_id, send.flag, sys_flag, send.born_ms, born_host, send.reconsume_times,
                     body, decoded,
                 )  # fmt: skip
-                return self._schedule(writer, send, message, None if stored else topic)
+                return self._schedule(writer, send, message, None if stored else topic, call)
             else:
                 self._item.add(send.flag, body, stamped(properties, stamp))
                 items = self._item.output.take()
@@ -229,7 +231,9 @@ class Sends:
         check_light_queues(writer, [item[2] for item in decode_batch(items)])
         return items
 
-    def _schedule(self, writer: Writer, send: Send, message: Message, new: Topic | None) -> Receipt:
+    def _schedule(
+        self, writer: Writer, send: Send, message: Message, new: Topic | None, call: Call | None
+    ) -> Receipt:
         """It may be a timer, a retry or a half message, and so wait before it is delivered."""
         plan = self._scheduled.plan(message, send.producer_group, send.max_retries)
         if new:
@@ -237,7 +241,7 @@ class Sends:
             self._create(writer, message.topic, new, message.born_host, [stored])
         if plan.due and MULTI_DISPATCH in message.properties and not message.topic.startswith(RETRY_PREFIX):
             reserve_light_queues(writer, message.properties)
-        log_offset, queue_id, queue_offset, handle = self._scheduled.store(plan)
+        log_offset, queue_id, queue_offset, handle = self._scheduled.store(plan, call)
         return Receipt(self._store_host, (log_offset,), queue_id, queue_offset, message.unique_key, handle)
 
     def _other_queue(self, name: str, topic: Topic, queue_id: int) -> int:

@@ -86,7 +86,7 @@ class _Locks(Struct, rename="camel"):
     mq_set: list[_Queue] = []
 
 
-def _user(frame: Command) -> str:
+def user_of(frame: Command) -> str:
     """The node that the client reached has checked it."""
     return frame.fields.get(ACCESS_KEY, "")[:MAX_CLIENT_ID_LENGTH]
 
@@ -103,7 +103,7 @@ def read_heartbeat(frame: Command) -> Heartbeat:
         frame.language,
         frame.version,
         frame.fields.get(WRITER),
-        _user(frame),
+        user_of(frame),
         keeps_subscriptions=bool(given.without_sub),
         ends_the_rest=leaves_in_silence(frame),
     )
@@ -120,7 +120,7 @@ def _lock_reader(kind: type[LockRequest[Any]]) -> Callable[[Command], LockReques
     def read(frame: Command) -> LockRequest[Any]:
         given = read_json(frame.body, _Locks, "the request to lock or unlock", MAX_LOCK_REQUEST_BYTES)
         queues = [MessageQueue(each.topic, each.queue_id, each.broker_name) for each in given.mq_set]
-        return kind(given.consumer_group, given.client_id, queues, _user(frame))
+        return kind(given.consumer_group, given.client_id, queues, user_of(frame))
 
     return read
 
@@ -134,7 +134,7 @@ CODECS: dict[int, Codec] = {
     RequestCode.HEART_BEAT: Codec(
         Heartbeat, read_heartbeat, lambda _, frame: ok(frame, **WANTS_WHOLE_HEARTBEATS), WRITER
     ),
-    RequestCode.UNREGISTER_CLIENT: codec(Unregister, client_id="clientID", user=_user),
+    RequestCode.UNREGISTER_CLIENT: codec(Unregister, client_id="clientID", user=user_of),
     RequestCode.GET_CONSUMER_LIST_BY_GROUP: codec(
         ListMembers, json_answer("consumerIdList"), group="consumerGroup"
     ),

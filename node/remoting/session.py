@@ -21,7 +21,7 @@ from kerolox.node.cluster.router import NOWHERE, Origin, Router
 from kerolox.node.remoting.auth import Guard
 from kerolox.node.remoting.client_requests import ClientRequests, OnAnswer
 from kerolox.node.remoting.codec import OPERATE, OPERATE_ONCE, OPERATION, Codec
-from kerolox.node.remoting.consumers import keep_consumers
+from kerolox.node.remoting.consumers import keep_consumers, user_of
 from kerolox.node.remoting.errors import refusal_frame
 from kerolox.node.remoting.quirks import in_place_of_refusal, safe_refusal
 from kerolox.node.remoting.requests import CODECS, OPERATIONS, PUSHES
@@ -104,6 +104,10 @@ class FrameCall(Call):
             + sum(map(len, frame.fields.values()))
             for frame in self.frames
         )
+
+    @property
+    def user(self) -> str:
+        return user_of(self.frames[0])
 
     def shed(self) -> None:
         Call.shed(self)

@@ -1,24 +1,30 @@
 """A client id counts only for the user who announces it, and `*` opens no internal topic."""
 
+import asyncio
+from contextlib import asynccontextmanager
+from functools import partial
+
 import orjson
 import pytest
 
+from kerolox.client import connect as connect_python
 from kerolox.client.connection import Connection
 from kerolox.client.security import Security
 from kerolox.node.config.rights import Rights
 from kerolox.protocol.address import Address
 from kerolox.protocol.codes import RequestCode
-from tests.access.support import SECRETS
+from tests.access.support import SECRETS, SETTINGS, keys
 from tests.node.broker.test_locks import lock, unlock
 from tests.node.wire import Wire, log_offset
 
 
-@pytest.fixture
-async def connect(guarded):
-    """Through a slave. The client takes every reply."""
-    address, wires = Address.parse(guarded[guarded.slaves()[0]].client), []
+@asynccontextmanager
+async def clients():
+    """Each takes every reply."""
+    wires = []
 
-    async def connect(user, client_id=None):
+    async def connect(node, user, client_id=None):
+        address = Address.parse(node.client)
         wire = Wire(await Connection.open(address, security=Security(user, SECRETS[user].encode())))
         wires.append(wire)
 
@@ -33,9 +39,18 @@ async def connect(guarded):
             assert (await wire.ask(RequestCode.HEART_BEAT, beat)).code == 0
         return wire
 
-    yield connect
-    for wire in wires:
-        wire.connection.close()
+    try:
+        yield connect
+    finally:
+        for wire in wires:
+            wire.connection.close()
+
+
+@pytest.fixture
+async def connect(guarded):
+    """Through a slave."""
+    async with clients() as connect:
+        yield partial(connect, guarded[guarded.slaves()[0]])
 
 
 async def reply(wire, properties):
@@ -58,11 +73,44 @@ async def test_a_reply_goes_to_the_user_who_asked_though_another_had_the_id_firs
 
 async def test_another_user_neither_takes_over_nor_unregisters_a_client_id(connect):
     asker, other, root = await connect("shop", "two"), await connect("nobody", "two"), await connect("root")
-    request = {"REPLY_TO_CLIENT": "two", "CORRELATION_ID": "never seen"}
+    request = {"REPLY_TO_CLIENT": "two", "CORRELATION_ID": "8"}
+    sender = await connect("shop")  # Python sends over a second connection.
+    await sender.stored("orders", properties=request)
     assert (await reply(root, request)).code == 0
     await other.ask(RequestCode.UNREGISTER_CLIENT, clientID="two", producerGroup="p")
     assert (await reply(root, request)).code == 0
     assert (asker.notices, other.notices) == ([b"pong"] * 2, [])
+
+
+async def test_a_reply_whose_request_no_master_has_stored_goes_to_nobody(connect):
+    other, root = await connect("nobody", "four"), await connect("root")
+    refusal = await reply(root, {"REPLY_TO_CLIENT": "four", "CORRELATION_ID": "from before a failover"})
+    assert (refusal.fields["error"], other.notices) == ("no_requester", [])
+
+
+async def test_python_gets_its_reply_in_a_cluster_with_users(guarded):
+    async with (
+        connect_python(guarded["a"].client, **keys("shop")) as shop,
+        connect_python(guarded["b"].client, **keys("root")) as root,
+    ):
+        await root.create_topic("shop-asks", queues=1)
+        async with root.consumer("shop-asks", group="answers") as consumer:
+            asking = asyncio.create_task(shop.producer().request("shop-asks", "ping"))
+            assert await root.producer().reply(await anext(aiter(consumer)), "pong")
+            assert await asking == b"pong"
+
+
+async def test_a_reply_to_another_replica_group_goes_to_the_user_who_asked(make_kerolox_cluster):
+    cluster = await asyncio.to_thread(make_kerolox_cluster, 1, groups=2, settings=SETTINGS)
+    async with clients() as connect:
+        other, asker = (
+            await connect(cluster["b"], "nobody", "one"),
+            await connect(cluster["a"], "shop", "one"),
+        )
+        request = {"REPLY_TO_CLIENT": "one", "CORRELATION_ID": "7"}
+        await asker.stored("orders", properties=request)
+        assert (await reply(await connect(cluster["b"], "root"), request)).code == 0
+        assert (asker.notices, other.notices) == ([b"pong"], [])
 
 
 async def test_locks_and_membership_stay_with_their_user(connect):
