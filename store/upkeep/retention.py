@@ -7,7 +7,7 @@ it is closed and dispatched, and holds no message that is live or pending.
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from math import inf
@@ -29,6 +29,7 @@ from kerolox.store.views.view import View
 LOSSES = "losses"  # For each group, how many messages have expired before it had read them.
 SLICE_OPERATIONS = 1024  # Of a snapshot, in one turn of the loop.
 SLICE_QUEUES = 256
+SLICE_CLAIMS = 2000  # A turn that has judged so many takes no further queue.
 ROUNDS_PER_RETENTION = 10  # At least, so that a short retention is kept closely.
 MIN_INTERVAL_MS = 100
 
@@ -97,16 +98,14 @@ class Retention:
                 self._last_complaint = str(error)
 
     async def _round(self) -> None:
-        ages, dispatcher = self._ages, self._dispatcher
+        ages = self._ages
         await self._settle()
         aged_end, oversized = ages.aged_end(self._settings.retention_ms), self._oversized_end()
         await self._find_due(aged_end, oversized)
         if self._due or ages.step_is_due:
             await self._claims.survey(ages, await self._space.used_share())
         if ages.step_is_due and not self._parking.is_paused:
-            ages.step(
-                dispatcher.messages_end, is_awaited=bool(self._due), has_room=not self._space.nearly_full
-            )
+            ages.step(self._ageing_end(), is_awaited=bool(self._due), has_room=not self._space.nearly_full)
         await self._expire()
         await self._close_early(aged_end)
         await self._free(max(aged_end, oversized))
@@ -118,6 +117,11 @@ class Retention:
             await asyncio.sleep(POLL_S)
         if self._writer.closed:
             raise StoreError("this node has stopped writing as master")
+
+    def _ageing_end(self) -> int:
+        """Behind the last message, or behind later segments that changes of state alone have filled."""
+        end, size = self._dispatcher.messages_end, self._settings.segment_size_bytes
+        return max((at for at in self._dispatcher.closed_bytes() if at - size >= end), default=end)
 
     def _oversized_end(self) -> int:
         dispatcher, limit_bytes = self._dispatcher, self._settings.retention_bytes
@@ -145,18 +149,24 @@ class Retention:
         for part in _slices(list(self._due)):
             for queue in part:
                 await self._claims.before_expiry(*queue.key, range(queue.first, max(self._due[queue])))
-            await asyncio.sleep(0)
-            await self._settle()
-            holders |= self._expire_now(part)
+            waiting = deque(part)
+            while waiting:
+                await asyncio.sleep(0)
+                await self._settle()
+                holders |= self._expire_now(waiting)
         self._holders = holders
 
-    def _expire_now(self, queues: list[Queue]) -> dict[Queue, str]:
+    def _expire_now(self, waiting: deque[Queue]) -> dict[Queue, str]:
         """In one turn, so that no seek comes between a claim and the verdict. Return who holds what."""
         changes: list[Change] = []
         holders: dict[Queue, str] = {}
         lost: dict[str, Counter[str]] = {}
-        for queue in (queue for queue in queues if not queue.dropped):
+        judged = 0
+        while waiting and judged < SLICE_CLAIMS:
+            if (queue := waiting.popleft()).dropped:
+                continue
             claims = self._claims.on(*queue.key)
+            judged += len(claims)
             verdict = judge_queue(queue.first, *self._due[queue], claims, self._settings.delete_unread)
             if verdict.first > queue.first:
                 changes.append(expiry_of(*queue.key, verdict.first, self._dispatcher.offset))

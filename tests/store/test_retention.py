@@ -383,3 +383,36 @@ async def test_a_damaged_message_that_no_replica_has_holds_nothing_back():
     machine.damage_log(offset + 100)
     await let_retention_run(store, 25)
     assert (store.log_start, store.queue_range("Quiet", 0)) == (16384, (1, 1))
+
+
+@simulated
+async def test_segments_that_hold_only_changes_of_state_are_freed_too():
+    store = await Machine(BY_AGE).open()
+    await fill(store, 5)
+    writer = await lead(store)
+    for number in range(100):
+        writer.stage_changes([Put("offsets", "g/0", [number, "x" * 200])])
+    writer.close()
+    closed_end = writer.end - writer.end % BY_AGE.segment_size_bytes
+    await let_retention_run(store, 25)
+    assert store.log_start >= closed_end > 3 * BY_AGE.segment_size_bytes
+
+
+@simulated
+async def test_many_readers_of_many_queues_are_judged_over_many_turns():
+    loop, in_turn, most = asyncio.get_running_loop(), [], 0
+
+    class Crowd(Claims):
+        def on(self, topic, queue_id):
+            nonlocal most
+            loop.call_soon(in_turn.clear)
+            in_turn.append(topic)
+            most = max(most, len(in_turn))
+            return [Claim(f"g{number}", 1) for number in range(1000)]
+
+    store = await Machine(BY_AGE).open()
+    for number in range(12):
+        await fill(store, 1, f"T{number}")
+    await let_retention_run(store, 22, Crowd())
+    assert [store.queue_range(f"T{number}", 0) for number in range(12)] == [(1, 1)] * 12
+    assert most <= 2
