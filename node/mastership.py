@@ -21,6 +21,7 @@ from kerolox.node.broker.scheduled_sends import ScheduledSends
 from kerolox.node.broker.scheduler import Scheduler
 from kerolox.node.broker.sends import Sends
 from kerolox.node.broker.starts import Starts
+from kerolox.node.broker.stranded_retries import rescue_retries
 from kerolox.node.broker.topic_feed import TopicFeed
 from kerolox.node.broker.topic_requests import TopicRequests
 from kerolox.node.broker.topic_upkeep import TopicUpkeep
@@ -101,6 +102,7 @@ class Mastership:
         loop = asyncio.get_running_loop()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.scheduled.run())
+            tasks.create_task(rescue_retries(self.scheduler))
             tasks.create_task(self.letters.run())
             tasks.create_task(self.stats.run())
             tasks.create_task(self._topic_upkeep.run())

@@ -273,6 +273,20 @@ async def test_a_half_is_still_checked_after_the_clock_was_set_back(tmp_path, mo
         await eventually(lambda: wire.notices)
 
 
+async def test_a_retry_that_was_set_while_the_clock_was_ahead_returns_once_that_is_corrected(
+    tmp_path, monkeypatch
+):
+    async with running(tmp_path) as cluster:
+        wire, true_ns = await cluster.wire("a"), time.time_ns
+        await wire.stored("t", b"failed")
+        (original,) = await records(wire, "t")
+        with monkeypatch.context() as ahead:
+            ahead.setattr(time, "time_ns", lambda: true_ns() + 365 * DAY_MS * 1_000_000)
+            assert (await send_back(wire, original)).code == 0
+        await wire.stored("t")
+        assert [retry.body for retry in await records(wire, "%RETRY%g")] == [b"failed"]
+
+
 async def test_a_message_that_is_sent_back_returns_later_each_time_and_then_dies(lone):
     wire, store = lone
     first = await wire.stored("t", b"poison", properties={"KEYS": "k", "TIMER_DELIVER_MS": "5"})
