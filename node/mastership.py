@@ -72,7 +72,7 @@ class Mastership:
         self.scheduled = ScheduledSends(router.group, scheduler, appender, reads, producers, locks)
         retention_ms = master.store.settings.retention_ms
         self._claims = GroupClaims(appender, catalog, known, groups, offsets, retention_ms, self.letters.keep)
-        self.feed = TopicFeed(master, appender, catalog, host)
+        self.feed = TopicFeed(master, appender, catalog, known, host)
         self._topic_upkeep = TopicUpkeep(appender, catalog, known, locks, lambda: router.quiet, host)
         sends = Sends(master, appender, catalog, self.scheduled, cluster, store_host, host)
         context = Context(

@@ -118,6 +118,16 @@ class KnownGroups:
         members = self._online.get(group) or self._unsaved.get(group)
         return profile_of(members, remembered) if members else remembered
 
+    def lasting_profile(self, group: str) -> GroupProfile | None:
+        """The one in the log. A group that has only offsets, as after an import, reads those topics."""
+        remembered: GroupProfile | None = self._appender.state().table(GROUPS).get(group)
+        if remembered or self.profile(group):
+            return remembered
+        topics = [topic for topic in self.topics(group) if not topic.startswith(RETRY_PREFIX)]
+        is_wanted = 0 < sum(len(topic) + 1 for topic in topics) <= MAX_REMEMBERED_LENGTH
+        subscriptions = dict.fromkeys(topics, "*")
+        return GroupProfile(broadcasting=False, subscriptions=subscriptions) if is_wanted else None
+
     def broadcasts(self, group: str) -> bool:
         profile = self.profile(group)
         return profile is not None and profile["broadcasting"]

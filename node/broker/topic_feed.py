@@ -13,7 +13,8 @@ from msgspec import Struct
 from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.call import Call, Handlers, Internal, Read
 from kerolox.node.broker.errors import Refusal
-from kerolox.node.broker.known_groups import GROUPS, MAX_REMEMBERED_GROUPS
+from kerolox.node.broker.known_groups import GROUPS, MAX_REMEMBERED_GROUPS, KnownGroups
+from kerolox.node.broker.pace import Pace
 from kerolox.node.broker.topic_marks import MARKS, TOPICS, Mark, mark_of, offer
 from kerolox.node.broker.topics import MAX_JOURNAL, Catalog, data_version
 from kerolox.replication.ha.master import Master
@@ -48,12 +49,15 @@ class FetchProfiles(Internal, Read[dict[str, Any]]):
 
 
 class TopicFeed:
-    def __init__(self, master: Master, appender: Appender, catalog: Catalog, host: Host) -> None:
+    def __init__(
+        self, master: Master, appender: Appender, catalog: Catalog, known: KnownGroups, host: Host
+    ) -> None:
         self.introduced: set[str] = set()  # The replica groups whose consumer groups this master has noted.
         self.handlers: Handlers = {FetchTopics: self._serve_topics, FetchProfiles: self._serve_profiles}
         self._master = master
         self._appender = appender
         self._catalog = catalog
+        self._known = known
         self._host = host
 
     def adopt(self, name: str, others: Iterable[State]) -> None:
@@ -93,9 +97,13 @@ class TopicFeed:
         rows = {name: (topics.get(name), mark_of(state, name) if name in marks else None) for name in names}
         return TopicUpdate(version, rows, is_whole, more_after, bool(self._master.tracker.absent()))
 
-    def _serve_profiles(self, request: FetchProfiles, call: Call) -> dict[str, Any]:
-        profiles = self._appender.state().table(GROUPS)
-        return {name: profiles[name] for name in _page(profiles, request.after, PAGE_PROFILES)}
+    async def _serve_profiles(self, request: FetchProfiles, call: Call) -> dict[str, Any]:
+        await self._known.load(Pace())
+        profiles: dict[str, Any] = {}
+        for name in sorted(name for name in self._known.names() if name > request.after):
+            if len(profiles) < PAGE_PROFILES and (profile := self._known.lasting_profile(name)):
+                profiles[name] = profile
+        return profiles
 
     def _changed_since(self, since: Version | None) -> list[str] | None:
         if since is None or since.epoch != self._master.epoch:

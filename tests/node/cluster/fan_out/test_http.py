@@ -158,6 +158,22 @@ async def test_a_group_that_never_met_a_consumer_still_counts_its_lag(two):
     await eventually(counts_it, PATIENCE_S)
 
 
+async def test_a_group_with_only_offsets_is_owed_the_queues_of_a_replica_group_that_never_met_it(two):
+    """An imported group is one, until its first member starts."""
+    api = two.api["w"]
+    await api.create("t", 1)
+    await two.kill("b")
+    assert (await (await two.wire("a")).commit("t", 0)).code == 0
+    await two.start("b")
+    await two.until_healthy()
+    await two.send(B, "xyz")
+
+    async def counts_it():
+        return (await api.get("/v1/groups/g"))["lag_messages"] == 3
+
+    await eventually(counts_it, PATIENCE_S)
+
+
 async def test_a_warning_about_queues_names_their_replica_group(two, monkeypatch):
     monkeypatch.setattr("kerolox.node.operations.warnings.DESERTED_S", 0)
     api, wire = two.api["w"], await two.wire("b")
