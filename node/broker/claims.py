@@ -80,7 +80,7 @@ class GroupClaims:
         claims = {
             group: Claim(group, self._offsets.get(group, topic, queue_id) or 0, holds and is_readable)
             for group, holds in readers.items()
-            if known.knows(group) and not known.broadcasts(group)
+            if known.knows(group) and (not known.broadcasts(group) or topic in self._topics(group))
         }
         if queue_id == 0 and (owed := self._owed_letters.pop(topic, None)) is not None:
             group = topic.removeprefix(DEAD_LETTER_PREFIX)
@@ -104,16 +104,18 @@ class GroupClaims:
         return idle
 
     def _topics(self, group: str) -> list[str]:
-        """A broadcasting group's members keep their offsets themselves, so nothing can be held for it."""
-        profile = self._known.profile(group)
+        """Broadcasting members keep their own offsets, and leave alone what their group committed before."""
+        profile, committed = self._known.profile(group), self._known.topics_with_offsets(group)
         if profile and profile["broadcasting"]:
-            return []
+            return sorted({*committed, RETRY_PREFIX + group}) if committed else []
         subscribed = profile["subscriptions"] if profile else ()
-        return sorted({*self._known.topics_with_offsets(group), *subscribed, RETRY_PREFIX + group})
+        return sorted({*committed, *subscribed, RETRY_PREFIX + group})
 
     def _attended(self, group: str) -> set[str]:
         """Of a group with members. Those that name no topic may read any."""
         profile = self._known.profile(group)
+        if profile and profile["broadcasting"]:
+            return set()
         subscribed = profile["subscriptions"] if profile else ()
         return {*(subscribed or self._topics(group)), RETRY_PREFIX + group}
 

@@ -167,9 +167,10 @@ class KnownGroups:
             self._online.pop(group, None)
             return
         self._online[group] = members
-        sharing = (each for each in members if not each.broadcasting)
-        self._starts.note(group, {topic: None for each in sharing for topic in each.subscriptions})
-        for topic in (RETRY_PREFIX + group, *(topic for each in members for topic in each.subscriptions)):
+        sharing = [each for each in members if not each.broadcasting]
+        topics = {topic: None for each in sharing for topic in each.subscriptions}
+        self._starts.note(group, topics)
+        for topic in (RETRY_PREFIX + group, *topics) if sharing else ():
             self.active.setdefault(topic, {})[group] = None
         if group in self._unsaved or len(self._unsaved) < MAX_REMEMBERED_GROUPS:
             self._unsaved[group] = members

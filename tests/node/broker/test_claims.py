@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import orjson
 import pytest
 
 from kerolox.protocol.codes import RequestCode, ResponseCode
@@ -106,3 +107,17 @@ async def test_a_size_limit_of_one_segment_keeps_a_burst_that_just_fills_it(tmp_
             await wire.stored("later", bytes(5000))
             assert sum(store.kept_messages(topic).get(0, 0) for topic in ("t", "later")) >= 100
         await eventually(lambda: 0 < store.log_start <= end + 2**20)
+
+
+async def test_a_broadcasting_member_under_a_stopped_groups_name_takes_nothing_that_it_is_owed(tmp_path):
+    async with running(tmp_path, store=BRIEF) as cluster:
+        wire, store = await cluster.wire("a"), cluster.store("a")
+        await wire.put_topic("news", 1, 1)
+        await read_13_of_50(wire)
+        subscriptions = [{"topic": topic, "subString": "*"} for topic in ("t", "news")]
+        consumer = {"groupName": "g", "messageModel": "BROADCASTING", "subscriptionDataSet": subscriptions}
+        await wire.ask(RequestCode.HEART_BEAT, orjson.dumps({"clientID": "c", "consumerDataSet": [consumer]}))
+        for count in (1, 2):
+            await wire.stored("news")
+            await eventually(lambda count=count: first(store, "news") == count)
+        assert first(store) == 13
