@@ -11,11 +11,12 @@ from functools import partial
 
 from kerolox.client.arguments import Start
 from kerolox.client.connection import DEAD_AFTER_S
+from kerolox.client.errors import Refused
 from kerolox.client.feed import Feed, Place
 from kerolox.client.masters import number_in
 from kerolox.client.prefetch import Cursor
 from kerolox.client.tasks import finish_all, now
-from kerolox.protocol.codes import RequestCode, ResponseCode
+from kerolox.protocol.codes import BEYOND_END, RequestCode, ResponseCode
 from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.limits import RETRY_PREFIX
 
@@ -127,12 +128,18 @@ class Offsets:
 
     async def _send(self, cursor: Cursor, offset: int, deadline: float) -> None:
         feed = self._feed
-        await feed.masters.insist(
-            cursor.topic,
-            cursor.queue.group,
-            feed.reader.request(RequestCode.UPDATE_CONSUMER_OFFSET, cursor, commitOffset=offset),
-            f"commit the progress of {feed.group!r} in {cursor.topic!r}",
-            deadline,
-            answers=(ResponseCode.SUCCESS, ResponseCode.TOPIC_NOT_EXIST),  # A deleted topic needs no offsets.
-        )
+        try:
+            await feed.masters.insist(
+                cursor.topic,
+                cursor.queue.group,
+                feed.reader.request(RequestCode.UPDATE_CONSUMER_OFFSET, cursor, commitOffset=offset),
+                f"commit the progress of {feed.group!r} in {cursor.topic!r}",
+                deadline,
+                answers=(ResponseCode.SUCCESS, ResponseCode.TOPIC_NOT_EXIST),  # That needs no offsets.
+            )
+        except Refused as refused:
+            if refused.error != BEYOND_END:
+                raise
+            cursor.topic_deleted = True  # The queue that we read is gone. Begin again where the group is.
+            feed.review_due.set()
         cursor.committed = offset

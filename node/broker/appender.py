@@ -12,6 +12,7 @@ from typing import Any
 from kerolox.node.broker.call import ANSWER_WITHIN_S, Call
 from kerolox.node.broker.counters import Counters
 from kerolox.node.broker.errors import NotYet, OutcomeUnknown, Refusal, Unavailable
+from kerolox.protocol.codes import BEYOND_END
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX
 from kerolox.replication.ha.master import Master, Obstacle
 from kerolox.store import Change, DiskFull, State, Writer
@@ -19,7 +20,7 @@ from kerolox.store import Change, DiskFull, State, Writer
 MAX_UNCONFIRMED_BYTES = 32 * 1024 * 1024
 MAX_WAITING_ANSWERS = 65_536
 
-_DENIALS = ("no_such_topic", "no_such_message", "no_such_group", "not_pending")
+_DENIALS = ("no_such_topic", "no_such_message", "no_such_group", "not_pending", BEYOND_END)
 
 
 class Appender:
@@ -37,6 +38,10 @@ class Appender:
     def state(self) -> State:
         """The tables at the log's end, which a new master knows only once it has confirmed its log."""
         return (self._master.writer or self.writer()).state
+
+    def queue_end(self, topic: str, queue_id: int) -> int:
+        """As the log's end has it, like `state`."""
+        return (self._master.writer or self.writer()).next_queue_offset(topic, queue_id)
 
     def known_state(self) -> State:
         """The same, or while the master takes over, the tables that it knows to be confirmed."""

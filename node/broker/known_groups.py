@@ -16,6 +16,7 @@ from kerolox.node.broker.group_settings import GROUP_SETTINGS
 from kerolox.node.broker.pace import Pace
 from kerolox.node.broker.subscriptions import Subscription
 from kerolox.node.broker.topics import Catalog, offsets_table, topics_with_offsets
+from kerolox.protocol.light_queues import LIGHT_PREFIX, light_name_fault
 from kerolox.protocol.limits import RETRY_PREFIX
 from kerolox.protocol.properties import TAGS
 from kerolox.protocol.sql import SQL92
@@ -133,12 +134,13 @@ class KnownGroups:
         return profile is not None and profile["broadcasting"]
 
     def topics(self, group: str) -> list[str]:
-        """Those that exist. A retry topic does so from its first message."""
+        """Those that exist. A retry topic does so from its first message, and a light queue always."""
         state, profile = self._appender.state(), self.profile(group)
         names = {*self._with_offsets.get(group, ()), *(profile["subscriptions"] if profile else ())}
         if not (profile and profile["broadcasting"]):
             names.add(RETRY_PREFIX + group)  # Members read it unasked, and may have no offset there yet.
-        return sorted(name for name in names if self._catalog.stored(state, name))
+        light = {name for name in names if name.startswith(LIGHT_PREFIX) and not light_name_fault(name)}
+        return sorted(name for name in names if name in light or self._catalog.stored(state, name))
 
     def topics_with_offsets(self, group: str) -> list[str]:
         return list(self._with_offsets.get(group, ()))

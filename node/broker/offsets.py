@@ -18,6 +18,7 @@ from kerolox.node.broker.seeks import Seeks
 from kerolox.node.broker.skips import is_skipped, note_move
 from kerolox.node.broker.starts import Starts
 from kerolox.node.broker.topics import Catalog, no_such_queue, offset_key, offsets_table
+from kerolox.protocol.codes import BEYOND_END
 from kerolox.protocol.limits import group_name_fault
 from kerolox.store import Change, Put
 
@@ -169,6 +170,12 @@ class Offsets:
         queues = max(topic["readQueueNums"], topic["writeQueueNums"])
         if not 0 <= queue_id < queues:
             raise no_such_queue(name, queue_id, queues)
+        # To take the end in its place would skip what the group has yet to read.
+        if offset > (end := self._appender.queue_end(name, queue_id)):
+            if call.one_way:  # Held by a master in doubt, it could land once the queue has grown.
+                return
+            cause = f"queue {queue_id} of {quoted(name)} ends at offset {end}, before {offset}"
+            raise Conflict(BEYOND_END, cause, "Commit only what has been read, or seek the group")
         if any((call.caller, name, each, group) in self.starting for each in (queue_id, None)):
             self._store_start(group, name, queue_id, offset)
         if call.one_way:

@@ -166,8 +166,8 @@ class Pulls:
         # During a takeover the topic may be gone in the unconfirmed tail. The next pull commits again.
         if (request.commit is not None or self._offsets.starting) and (writer := self._master.writer):
             is_refused = isinstance(result, PullResult) and result.status is PullStatus.OUT_OF_RANGE
-            if not is_refused and request.offset <= writer.next_queue_offset(*queue):
-                self._note_offsets(request, call.caller)
+            if not is_refused and request.offset <= (end := writer.next_queue_offset(*queue)):
+                self._note_offsets(request, call.caller, end)
         return result
 
     def redirect(self, group: str, topic: str, queue_ids: Iterable[int]) -> None:
@@ -189,10 +189,10 @@ class Pulls:
             prepare_repeat(pull.call, pull.request, pull.wait_until, self._loop.time())
             pull.call.caller.retry(pull.call)
 
-    def _note_offsets(self, request: Pull, caller: Caller) -> None:
+    def _note_offsets(self, request: Pull, caller: Caller, end: int) -> None:
         if self._offsets.starting:
             self._offsets.note_pull(caller, request.group, request.topic, request.queue_id, request.offset)
-        if request.commit is not None and request.commit >= 0:
+        if request.commit is not None and 0 <= request.commit <= end:
             self._offsets.note(request.group, request.topic, request.queue_id, request.commit)
 
     def _check_queue(self, state: State, name: str, queue_id: int) -> None:

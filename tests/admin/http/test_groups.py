@@ -6,6 +6,7 @@ import pytest
 from kerolox.client import connect
 from kerolox.node.operations import warnings
 from kerolox.protocol.codes import PULL_COMMITS, PULL_HAS_FILTER, ResponseCode
+from kerolox.store import Put
 from tests.admin.api import join, leave, serving
 from tests.node.in_process import SMALL_STORE
 from tests.node.wire import bodies, eventually
@@ -25,6 +26,11 @@ def mastership_of(api):
     return api.node.member.mastership
 
 
+def leave_offset_beyond_the_end(api, queue):
+    """As release 1 could."""
+    mastership_of(api).appender.change([Put("offsets/t", f"g/{queue}", 99)])
+
+
 async def test_a_group_shows_its_members_and_its_lag_in_messages_and_time(api, wire):
     await api.create(queues=2)
     receipts = await api.send("abc")
@@ -32,7 +38,7 @@ async def test_a_group_shows_its_members_and_its_lag_in_messages_and_time(api, w
     await join(wire, "m", t="x || y")
     await wire.pull("t")
     await wire.commit("t", 1)
-    await wire.commit("t", 99, queue=1)
+    leave_offset_beyond_the_end(api, queue=1)
     stored_ms = (await api.get(f"/v1/messages/{receipts[1]['id']}"))["store_ms"]
     object.__setattr__(api.node._host, "wall_ms", lambda: stored_ms + 5000)
 
@@ -49,6 +55,7 @@ async def test_a_group_shows_its_members_and_its_lag_in_messages_and_time(api, w
 
 async def test_a_group_is_deleted_only_without_members_and_leaves_others_alone(api, wire):
     await api.create()
+    await api.send("abcde")
     await join(wire, "m")
     for group in ("g", "g2"):
         await wire.commit("t", 5, group)
@@ -60,7 +67,7 @@ async def test_a_group_is_deleted_only_without_members_and_leaves_others_alone(a
     mastership_of(api).broker.settle()
     assert await api.error("GET", "/v1/groups/g") == (404, "no_such_group")
     assert [await wire.committed("t", group) for group in ("g", "g2")] == [None, 5]
-    assert (await wire.pull("t")).code == ResponseCode.PULL_NOT_FOUND
+    assert (await wire.pull("t", 5)).code == ResponseCode.PULL_NOT_FOUND
 
 
 async def test_fates_and_lag_are_known_for_groups_that_are_offline_even_after_a_failover(tmp_path):
@@ -126,7 +133,7 @@ async def test_a_seek_and_its_preview_count_from_where_the_group_would_read(api,
         await api.send("abcde", queue=queue)
     await join(wire, "m")
     await wire.commit("t", 1, queue=1)
-    await wire.commit("t", 99, queue=2)
+    leave_offset_beyond_the_end(api, queue=2)
     for dry_run in ("true", "false"):
         answer = await api.do("POST", "/v1/groups/g/seek", {"topic": "t", "to": "-1"}, dry_run=dry_run)
         assert [(row["before"], row["moved_by"]) for row in answer["offsets"]] == [
@@ -309,3 +316,20 @@ async def test_a_group_is_warned_before_retention_takes_what_it_has_not_read(tmp
             await wire.stored("filler", bytes(900_000))
         assert await api.warnings() == [("unread_near_retention", "behind", "t")]
         await api.get(f"/v1/messages/{receipt['id']}")
+
+
+async def test_lag_counts_the_light_queues_that_a_group_subscribes_to_or_has_offsets_in(api, wire):
+    for _ in range(3):
+        await wire.stored("t", properties={"INNER_MULTI_DISPATCH": "%LMQ%a,%LMQ%b,%LMQ%unread"})
+    await wire.heartbeat("m", topic="%LMQ%a")
+    await wire.commit("%LMQ%b", 1)
+    later_ms = api.node._host.wall_ms() + 5000
+    object.__setattr__(api.node._host, "wall_ms", lambda: later_ms)
+    group = await api.get("/v1/groups/g")
+    assert (group["topics"], group["lag_messages"]) == (["%LMQ%a", "%LMQ%b"], 3 + 2)
+    assert group["lag_ms"] >= 5000
+    rows = await api.rows("/v1/groups/g/offsets", limit=1)
+    assert [(row["topic"], row["lag_messages"]) for row in rows] == [("%LMQ%a", 3), ("%LMQ%b", 2)]
+    await api.do("POST", "/v1/groups/g/seek", {"topic": "%LMQ%a", "to": "latest"})
+    assert (await api.get("/v1/groups/g"))["lag_messages"] == 2
+    assert await api.warnings() == []

@@ -111,7 +111,7 @@ async def test_a_refused_pull_commits_nothing(wire, offset, code):
 
 
 async def test_offsets_that_ride_on_pulls_are_coalesced_into_one_record(lone, wire):
-    await wire.stored("t")
+    await wire.send_batch("t", [(b"x", {})] * 99)
     records_before = lone.store("a").queue_range("KEROLOX_STATE", 0)[1]
     await asyncio.gather(*(wire.pull("t", sysFlag=1, commitOffset=offset) for offset in range(100)))
     assert await wire.committed("t") == 99
@@ -120,7 +120,7 @@ async def test_offsets_that_ride_on_pulls_are_coalesced_into_one_record(lone, wi
 
 
 async def test_an_explicit_commit_is_not_undone_by_an_earlier_riding_one(lone, wire):
-    await wire.stored("t")
+    await wire.send_batch("t", [(b"x", {})] * 7)
     await wire.pull("t", sysFlag=1, commitOffset=1)
     await wire.commit("t", 7)
     await wire.pull("t", group="other", sysFlag=1, commitOffset=1)

@@ -60,14 +60,14 @@ async def test_a_forwarded_member_leaves_with_its_connection(trio):
 async def test_on_a_master_change_heartbeats_and_held_pulls_are_replayed(trio):
     master, *slaves = await trio.roles()
     wires = [await trio.wire(name) for name in slaves]  # One of these nodes will be the master.
-    await wires[0].put_topic("t")
+    await wires[0].send_batch("t", [(b"old", {})] * 5)
     polls = []
     for name, wire in zip(slaves, wires, strict=True):
         await wire.heartbeat("left", group="old")
         await wire.ask(RequestCode.UNREGISTER_CLIENT, clientID="left", consumerGroup="old")
         await wire.heartbeat(name, tags="wanted")
         polls.append(
-            asyncio.create_task(wire.pull("t", tags=None, wait_ms=15_000, sysFlag=3, commitOffset=1))
+            asyncio.create_task(wire.pull("t", 5, tags=None, wait_ms=15_000, sysFlag=3, commitOffset=1))
         )
         await wire.members()
         await wire.members()

@@ -41,7 +41,7 @@ async def test_a_master_that_is_replaced_while_it_hands_over_writes_no_more_offs
     async with running(tmp_path, "abc") as cluster:
         old, slave, _ = await cluster.roles()
         wire, member = await cluster.wire(slave), cluster.nodes[old].member
-        await wire.put_topic("t")
+        await wire.stored("t")
         mastership = member.mastership
         await wire.pull("t", sysFlag=PULL_COMMITS, commitOffset=1)
         member.replica.leave()
