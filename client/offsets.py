@@ -132,7 +132,12 @@ class Offsets:
             await feed.masters.insist(
                 cursor.topic,
                 cursor.queue.group,
-                feed.reader.request(RequestCode.UPDATE_CONSUMER_OFFSET, cursor, commitOffset=offset),
+                feed.reader.request(
+                    RequestCode.UPDATE_CONSUMER_OFFSET,
+                    cursor,
+                    commitOffset=offset,
+                    lastDeletion=cursor.last_deletion,
+                ),
                 f"commit the progress of {feed.group!r} in {cursor.topic!r}",
                 deadline,
                 answers=(ResponseCode.SUCCESS, ResponseCode.TOPIC_NOT_EXIST),  # That needs no offsets.

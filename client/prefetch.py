@@ -40,6 +40,7 @@ class Cursor:
     is_ready: bool = False
     dropped: bool = False
     topic_deleted: bool = False
+    last_deletion: int = -1  # Of its topic, as Kerolox first told it. It refuses us after a later one.
     placed: asyncio.Event = field(default_factory=asyncio.Event)
     drained: asyncio.Event = field(default_factory=asyncio.Event)  # `waiting` fell low enough to pull.
     committing: asyncio.Lock = field(default_factory=asyncio.Lock)

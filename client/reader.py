@@ -102,9 +102,10 @@ class Reader:
             subscription=filter.expression,
             subVersion=0,
             expressionType=filter.kind,
+            lastDeletion=cursor.last_deletion,
         )
         try_s = PULL_TIMEOUT_S if wait_s else DEAD_AFTER_S
-        return await self._masters.insist(
+        response = await self._masters.insist(
             cursor.topic,
             cursor.queue.group,
             request,
@@ -113,6 +114,9 @@ class Reader:
             answers=_PULL_ANSWERS,
             try_s=try_s,
         )
+        if cursor.last_deletion < 0 and "lastDeletion" in response.fields:
+            cursor.last_deletion = number_in(response, "lastDeletion")
+        return response
 
     async def _follow_seek(self, cursor: Cursor, offset: int) -> None:
         async with cursor.committing:  # A commit of the old place must not follow our next pull.

@@ -17,7 +17,7 @@ from kerolox.node.broker.reads import Reads
 from kerolox.node.broker.seeks import Seeks
 from kerolox.node.broker.skips import is_skipped, note_move
 from kerolox.node.broker.starts import Starts
-from kerolox.node.broker.topics import Catalog, no_such_queue, offset_key, offsets_table
+from kerolox.node.broker.topics import Catalog, check_same_topic, no_such_queue, offset_key, offsets_table
 from kerolox.protocol.codes import BEYOND_END
 from kerolox.protocol.limits import group_name_fault
 from kerolox.store import Change, Put
@@ -56,6 +56,7 @@ class CommitOffset(OffsetRequest[None], Write[None]):
     commits_offset = True
 
     offset: QueueOffset
+    last_deletion: Int64 = -1  # As in a pull.
 
 
 class Offsets:
@@ -167,6 +168,7 @@ class Offsets:
         group, name, queue_id, offset = request.group, request.topic, request.queue_id, request.offset
         check_name(group_name_fault(group))
         topic = self._catalog.require(self._appender.state(), name)
+        check_same_topic(self._appender.state(), name, request.last_deletion)
         queues = max(topic["readQueueNums"], topic["writeQueueNums"])
         if not 0 <= queue_id < queues:
             raise no_such_queue(name, queue_id, queues)

@@ -19,7 +19,7 @@ from kerolox.node.broker.access import User
 from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.call import ANSWER_WITHIN_S, Call, Caller, Handled, Handlers, Read
 from kerolox.node.broker.counters import Counters
-from kerolox.node.broker.errors import Conflict, NotYet, TooManyPulls, check_name
+from kerolox.node.broker.errors import Conflict, NoSuchTopic, NotYet, TooManyPulls, check_name
 from kerolox.node.broker.filters import CheckFilter, check_filter, compiled, sift, sifting_limit
 from kerolox.node.broker.group_settings import GROUP_SETTINGS, GroupSettings
 from kerolox.node.broker.groups import Groups
@@ -28,7 +28,7 @@ from kerolox.node.broker.light_queues import in_light_queue
 from kerolox.node.broker.offsets import Offsets
 from kerolox.node.broker.reads import LongPolls, Queue, Reads
 from kerolox.node.broker.subscriptions import Subscription
-from kerolox.node.broker.topics import Catalog, no_such_queue, no_such_topic, not_permitted
+from kerolox.node.broker.topics import Catalog, check_same_topic, no_such_queue, no_such_topic, not_permitted
 from kerolox.protocol.flags import PERM_READ
 from kerolox.protocol.light_queues import LIGHT_PREFIX
 from kerolox.protocol.limits import TOOLS_GROUP, group_name_fault
@@ -59,6 +59,7 @@ class PullResult(Struct, gc=False):
     first: int  # The queue's bounds.
     end: int
     records: bytes = b""
+    last_deletion: int | None = None
 
 
 class Pull(Read[PullResult]):
@@ -75,6 +76,7 @@ class Pull(Read[PullResult]):
     expression: str | None = None  # Without one, the filter is that of the consumer's heartbeat.
     filter_kind: str = "TAG"
     filter_version: int = 0
+    last_deletion: int | None = None  # Of the topic, as the client knows it. Stock clients do not say.
 
     def authorize(self, user: User) -> None:
         user.require_read(self.topic)
@@ -153,6 +155,8 @@ class Pulls:
         group, queue, state = request.group, (request.topic, request.queue_id), self._appender.known_state()
         _check_group_name(group)
         self._check_queue(state, *queue)
+        if request.last_deletion is not None:
+            request.last_deletion = check_same_topic(state, request.topic, request.last_deletion)
         if settings := state.table(GROUP_SETTINGS).get(group):
             self._check_group(call.caller, group, settings)
         tags, sql = compiled(self._subscription(call.caller, request))
@@ -285,13 +289,17 @@ class Pulls:
 
     def _deliver(self, pull: _Open, pulled: Pulled, first: int, end: int) -> PullResult:
         if not pulled.count:
-            return PullResult(PullStatus.ASK_AGAIN, pulled.next_offset, first, end)
+            return PullResult(
+                PullStatus.ASK_AGAIN, pulled.next_offset, first, end, b"", pull.request.last_deletion
+            )
         self._counters.delivered_messages += pulled.count
         self._counters.delivered_bytes += len(pulled.data)
         self._groups.note_pull(pull.call.caller, pull.request.group, pull.queue, inf)
         topic = pull.queue[0]
         records = in_light_queue(pulled.data, topic) if topic.startswith(LIGHT_PREFIX) else pulled.data
-        return PullResult(PullStatus.FOUND, pulled.next_offset, first, end, records)
+        return PullResult(
+            PullStatus.FOUND, pulled.next_offset, first, end, records, pull.request.last_deletion
+        )
 
     def _hold(self, pull: _Open) -> PullResult | Handled:
         wait_left_s, caller = pull.wait_until - self._loop.time(), pull.call.caller
@@ -317,11 +325,13 @@ class Pulls:
     def _wake(self, pull: _Open) -> None:
         self._release(pull)
         try:
+            if pull.request.last_deletion is not None:
+                check_same_topic(self._appender.known_state(), pull.queue[0], pull.request.last_deletion)
             if pull.call.caller.congested:  # It asks again when it can read.
                 pull.call.answer(self._result(pull, PullStatus.ASK_AGAIN, pull.offset))
             elif (result := self._serve(pull)) is not Handled.LATER:
                 pull.call.answer(result)
-        except TooManyPulls as refusal:
+        except (TooManyPulls, NoSuchTopic) as refusal:
             pull.call.refuse(refusal)
 
     def _time_out(self, pull: _Open) -> None:
@@ -355,4 +365,6 @@ class Pulls:
         )
 
     def _result(self, pull: _Open, status: PullStatus, next_offset: int) -> PullResult:
-        return PullResult(status, next_offset, *self._reads.bounds(*pull.queue))
+        return PullResult(
+            status, next_offset, *self._reads.bounds(*pull.queue), b"", pull.request.last_deletion
+        )

@@ -25,6 +25,8 @@ from kerolox.protocol.limits import (
 from kerolox.store import Change, Clear, Delete, DropQueues, Put, State
 
 VERSIONS = "versions"
+DELETIONS = "deletions"  # When each name was last deleted. It tells a topic from an earlier one of its name.
+MAX_DELETIONS = 10_000  # Then the oldest is forgotten.
 MAX_TOPICS = 100_000
 MAX_QUEUES = 65_536  # Of one topic.
 MAX_JOURNAL = 4096  # Changes of topics that are remembered.
@@ -215,7 +217,11 @@ class Catalog:
     def delete(self, state: State, name: str, now_ms: int) -> list[Change]:
         self._check_changeable(name)
         stamp = self._next_stamp(state, name, now_ms)
+        deletions = state.table(DELETIONS)
+        is_full = name not in deletions and len(deletions) >= MAX_DELETIONS
         return [
+            *([Delete(DELETIONS, min(deletions, key=deletions.__getitem__))] if is_full else ()),
+            Put(DELETIONS, name, max(now_ms, 1 + max(deletions.values(), default=0))),
             Delete(TOPICS, name),
             Put(MARKS, name, list(Mark(deleted=stamp))) if stamp else Delete(MARKS, name),
             Clear(offsets_table(name)),
@@ -249,6 +255,15 @@ class Catalog:
 def data_version(state: State) -> dict[str, int]:
     version: dict[str, int] = state.table(VERSIONS).get(TOPICS, {"counter": 0, "timestamp": 0})
     return version
+
+
+def check_same_topic(state: State, name: str, last_deletion: int) -> int:
+    """Refuse a client whose offsets are from before a deletion. Gives the last one; -1 only asks for it."""
+    latest: int = state.table(DELETIONS).get(name, 0)
+    if 0 <= last_deletion < latest:
+        cause = f"the topic {quoted(name)} has been deleted since this client began to read it"
+        raise NoSuchTopic("no_such_topic", cause, "Read it anew")
+    return latest
 
 
 def no_such_topic(name: str) -> NoSuchTopic:

@@ -42,6 +42,7 @@ class _PullHeader(msgspec.Struct, gc=False, rename="camel"):
     subscription: str = ""
     expression_type: str = ""
     sub_version: Int64 = 0
+    last_deletion: Int64 | None = None
 
 
 class _Checked(msgspec.Struct, rename="camel"):
@@ -71,12 +72,15 @@ def read_pull(frame: Command) -> Pull:
         asked.subscription if flags & PULL_HAS_FILTER else None,
         asked.expression_type or "TAG",
         asked.sub_version,
+        asked.last_deletion,
     )
 
 
 def update_pull(frame: Command, pull: Pull) -> None:
     """Before it is forwarded: a repeat waits less, and commits nothing."""
     frame.fields["suspendTimeoutMillis"] = str(pull.wait_ms)
+    if pull.last_deletion is not None:
+        frame.fields["lastDeletion"] = str(pull.last_deletion)
     if pull.commit is None:
         frame.fields["sysFlag"] = str(_read_header(frame).sys_flag & ~PULL_COMMITS)
 
@@ -90,6 +94,8 @@ def pull_answer(result: PullResult, frame: Command) -> tuple[bytes, bytes]:
     writer.add(b"suggestWhichBrokerId", b"0")
     writer.add(b"topicSysFlag", b"0")
     writer.add(b"groupSysFlag", b"0")
+    if result.last_deletion is not None:
+        writer.add_count(b"lastDeletion", result.last_deletion)
     if status is _MOVED_BY_SEEK:
         writer.add(SEEK.encode(), b"true")
     records = (
