@@ -16,7 +16,7 @@ from kerolox.client.feed import Feed, Place
 from kerolox.client.masters import number_in
 from kerolox.client.prefetch import Cursor
 from kerolox.client.tasks import finish_all, now
-from kerolox.protocol.codes import BEYOND_END, RequestCode, ResponseCode
+from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.errors import KeroloxError
 from kerolox.protocol.limits import RETRY_PREFIX
 
@@ -143,7 +143,7 @@ class Offsets:
                 answers=(ResponseCode.SUCCESS, ResponseCode.TOPIC_NOT_EXIST),  # That needs no offsets.
             )
         except Refused as refused:
-            if refused.error != BEYOND_END:
+            if refused.error != "offset_beyond_end":
                 raise
             cursor.topic_deleted = True  # The queue that we read is gone. Begin again where the group is.
             feed.review_due.set()

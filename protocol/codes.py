@@ -88,7 +88,6 @@ UNKNOWN = "unknown"
 
 # Kerolox adds this header field to an OFFSET_MOVED that an operator has caused.
 SEEK = "seek"
-BEYOND_END = "offset_beyond_end"  # The error of a commit that lies beyond its queue.
 
 # A pull's `sysFlag` bits.
 PULL_COMMITS = 1

@@ -12,7 +12,6 @@ from typing import Any
 from kerolox.node.broker.call import ANSWER_WITHIN_S, Call
 from kerolox.node.broker.counters import Counters
 from kerolox.node.broker.errors import NotYet, OutcomeUnknown, Refusal, Unavailable
-from kerolox.protocol.codes import BEYOND_END
 from kerolox.protocol.limits import DEAD_LETTER_PREFIX
 from kerolox.replication.ha.master import Master, Obstacle
 from kerolox.store import Change, DiskFull, State, Writer
@@ -20,7 +19,7 @@ from kerolox.store import Change, DiskFull, State, Writer
 MAX_UNCONFIRMED_BYTES = 32 * 1024 * 1024
 MAX_WAITING_ANSWERS = 65_536
 
-_DENIALS = ("no_such_topic", "no_such_message", "no_such_group", "not_pending", BEYOND_END)
+_DENIALS = ("no_such_topic", "no_such_message", "no_such_group", "not_pending", "offset_beyond_end")
 
 
 class Appender:

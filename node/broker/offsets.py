@@ -18,7 +18,6 @@ from kerolox.node.broker.seeks import Seeks
 from kerolox.node.broker.skips import is_skipped, note_move
 from kerolox.node.broker.starts import Starts
 from kerolox.node.broker.topics import Catalog, check_same_topic, no_such_queue, offset_key, offsets_table
-from kerolox.protocol.codes import BEYOND_END
 from kerolox.protocol.limits import group_name_fault
 from kerolox.store import Change, Put
 
@@ -177,7 +176,7 @@ class Offsets:
             if call.one_way:  # Held by a master in doubt, it could land once the queue has grown.
                 return
             cause = f"queue {queue_id} of {quoted(name)} ends at offset {end}, before {offset}"
-            raise Conflict(BEYOND_END, cause, "Commit only what has been read, or seek the group")
+            raise Conflict("offset_beyond_end", cause, "Commit only what has been read, or seek the group")
         if any((call.caller, name, each, group) in self.starting for each in (queue_id, None)):
             self._store_start(group, name, queue_id, offset)
         if call.one_way:
