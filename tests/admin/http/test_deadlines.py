@@ -26,7 +26,7 @@ async def test_reads_that_wait_for_a_stalled_disk_end_as_too_slow_through_any_no
             go_on.wait(60)
             return read(*arguments)
 
-        monkeypatch.setattr("kerolox.store.disk._KernelMapping.resident", lambda *arguments: b"")
+        monkeypatch.setattr("kerolox.store.disk.Mapping.resident", lambda *arguments: b"")
         monkeypatch.setattr(File, "read", stalled)
         try:
             async with asyncio.timeout(30):

@@ -36,7 +36,7 @@ MISTAKES = [
     (having(TRAN_MSG="true", DELAY="soon"), 400, "bad_timer"),
     (having(TRAN_MSG="true", CHECK_IMMUNITY_TIME_IN_SECONDS="never"), 400, "bad_timer"),
     (send(deliver_at_ms=LAST), 400, "bad_timer"),
-    (having(TRAN_MSG="true", PGROUP="a b"), 400, "illegal_name"),
+    (having(TRAN_MSG="true", PGROUP="g" * 256), 400, "illegal_name"),
     (having(INNER_MULTI_DISPATCH="%LMQ%a b"), 400, "illegal_name"),
     (having(TIMER_DEL_UNIQKEY="k"), 400, "not_served"),
     (send(count=2, delay_ms=5), 400, "bad_batch"),

@@ -45,7 +45,7 @@ async def test_sends_and_other_queries_go_on_while_a_query_waits_for_the_disk(tm
             go_on.wait(60)
             return read(*arguments)
 
-        monkeypatch.setattr("kerolox.store.disk._KernelMapping.resident", lambda *arguments: b"")
+        monkeypatch.setattr("kerolox.store.disk.Mapping.resident", lambda *arguments: b"")
         monkeypatch.setattr(Segments, "read", held)
         query = asyncio.create_task(api.error("GET", "/v1/topics/t/messages"))
         try:
