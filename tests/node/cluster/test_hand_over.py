@@ -111,7 +111,8 @@ async def test_a_switchover_is_called_off_rather_than_discard_an_early_answer(tm
     monkeypatch.setattr("kerolox.node.cluster.master_client.SWITCHOVER_S", 1.5)
     async with running(tmp_path, "ab", witnesses="w", min_in_sync=2, sync_replication=False) as cluster:
         master, slave = await cluster.roles()
-        monkeypatch.setattr("kerolox.replication.ha.feed.Feed._send", lambda feed, chunk: None)
+        for way in ("push", "_send"):
+            monkeypatch.setattr(f"kerolox.replication.ha.feed.Feed.{way}", lambda *_: None)
         await (await cluster.wire(master)).stored("t", b"only on the master")
         with pytest.raises(Unfinished, match="did not take over"):
             await cluster.nodes["w"].switch_over(GROUP, slave)
