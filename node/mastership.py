@@ -7,9 +7,9 @@ from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.broker import Broker
 from kerolox.node.broker.call import Caller, Handlers
 from kerolox.node.broker.claims import GroupClaims
+from kerolox.node.broker.dead_letter_retention import DeadLetterRetention
 from kerolox.node.broker.groups import Groups
 from kerolox.node.broker.known_groups import KnownGroups
-from kerolox.node.broker.letter_keeper import LetterKeeper
 from kerolox.node.broker.locks import Locks
 from kerolox.node.broker.lookups import Lookups
 from kerolox.node.broker.offsets import Offsets
@@ -67,7 +67,7 @@ class Mastership:
         self.locks = locks = Locks(appender, catalog, host)
         self.offsets = offsets = Offsets(reads, appender, catalog, known, groups, starts)
         self.pulls = pulls = Pulls(master, appender, catalog, reads, polls, groups, known, offsets, counters)
-        self.letters = LetterKeeper(master, appender, reads, known, groups, offsets)
+        self.letters = DeadLetterRetention(master, appender, reads, known, groups, offsets)
         self.scheduler = scheduler = Scheduler(master, appender, catalog, host)
         self.scheduled = ScheduledSends(router.group, scheduler, appender, reads, producers, locks)
         retention_ms = master.store.settings.retention_ms

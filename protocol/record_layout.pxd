@@ -27,6 +27,7 @@ cdef class RecordCursor:
     cpdef int64_t queue_offset(self) except? -1
     cpdef int64_t log_offset(self) except? -1
     cpdef int64_t store_ms(self) except? -1
+    cpdef bytes store_host(self)
     cpdef bytes body(self)
     cpdef bytes topic(self)
     cpdef bytes properties(self)

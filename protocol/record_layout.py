@@ -129,6 +129,9 @@ class RecordCursor:
     def store_ms(self) -> int:
         return self.data.read_int(self._born_host_end, 8)
 
+    def store_host(self) -> bytes:
+        return self.data.cut(self._born_host_end + 8, self._store_host_end)
+
     def body(self) -> bytes:
         return self.data.cut(self.body_start, self.body_end)
 
@@ -144,7 +147,7 @@ class RecordCursor:
         return (
             self.size, self.queue_id(), data.read_int(start + 16, 4), self.queue_offset(), self.log_offset(),
             self.sys_flag, data.read_int(start + 40, 8), data.cut(start + 48, born_end), self.store_ms(),
-            data.cut(born_end + 8, store_end), data.read_int(store_end, 4), data.read_int(store_end + 4, 8),
+            self.store_host(), data.read_int(store_end, 4), data.read_int(store_end + 4, 8),
         )  # fmt: skip
 
     def intact_bytes(self, log_offset: int, limit: int, imported_end: int) -> int:

@@ -6,8 +6,8 @@ the copy, so that the letter may be sent twice, but a letter that shows as re-se
 
 from collections.abc import Sequence
 
+from kerolox.node.broker.dead_letter_retention import DeadLetterRetention
 from kerolox.node.broker.errors import OutcomeUnknown, Refusal
-from kerolox.node.broker.letter_keeper import LetterKeeper
 from kerolox.node.broker.letters import BLOCK_LETTERS, Marks, Move, Moves
 from kerolox.node.broker.pace import Pace
 from kerolox.node.broker.retry_size import FIRST_LETTER, fitted
@@ -39,10 +39,10 @@ def time_range(start: Position, until: Position) -> Span:
 
 
 class DeadLetters:
-    def __init__(self, context: Context, keeper: LetterKeeper) -> None:
+    def __init__(self, context: Context, retention: DeadLetterRetention) -> None:
         self._context = context
         self._known = context.known_groups
-        self._keeper = keeper
+        self._retention = retention
 
     async def span(self, request: requests.SpanDeadLetters, pace: Pace) -> results.DeadLetterSpans:
         context, topic = self._context, DEAD_LETTER_PREFIX + request.group
@@ -51,7 +51,7 @@ class DeadLetters:
             await self._known.load(pace)
             self._known.require(request.group)  # Letters outlive their group.
         reader, died = context.reader(topic, pace), time_range(*positions)
-        async with self._keeper.at_rest(topic):
+        async with self._retention.at_rest(topic):
             start, stop = [await reader.locate(0, position, LAST) for position in positions]
             if died[1] < LAST and Moves(context.state, topic).row_numbers():
                 stop = reader.bounds(0)[1]  # A letter that has moved lies behind younger ones.
@@ -63,7 +63,7 @@ class DeadLetters:
 
     async def which_handled(self, request: requests.WhichResent, pace: Pace) -> results.HandledLetters:
         state, topic = self._context.state, DEAD_LETTER_PREFIX + request.group
-        async with self._keeper.at_rest(topic):  # A move marks the offset that it leaves.
+        async with self._retention.at_rest(topic):  # A move marks the offset that it leaves.
             spans = _joined([(offset, offset + 1) for offset in request.offsets])
             moved = {move.source for move in await self._moves_from(topic, spans, pace)}
             handled, discarded = Marks(state, handled_table(topic)), Marks(state, discarded_table(topic))
@@ -72,7 +72,7 @@ class DeadLetters:
 
     async def resend(self, request: requests.ResendDeadLetters, pace: Pace) -> results.Handled:
         topic = DEAD_LETTER_PREFIX + request.group
-        async with self._keeper.at_rest(topic):
+        async with self._retention.at_rest(topic):
             most = MAX_MARKED_LETTERS if request.dry_run else MAX_RESENT_LETTERS
             offsets, skipped, rest = await self._choose(request, request.again, most, pace)
             if request.dry_run:
@@ -84,7 +84,7 @@ class DeadLetters:
 
     async def discard(self, request: requests.DiscardDeadLetters, pace: Pace) -> results.Handled:
         topic = DEAD_LETTER_PREFIX + request.group
-        async with self._keeper.at_rest(topic):
+        async with self._retention.at_rest(topic):
             offsets, skipped, rest = await self._choose(request, False, MAX_MARKED_LETTERS, pace)
             if offsets and not request.dry_run:
                 self._context.topic(topic)  # It may have been deleted meanwhile.

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from kerolox.node.broker.call import Handler, Handlers
-from kerolox.node.broker.letter_keeper import LetterKeeper
+from kerolox.node.broker.dead_letter_retention import DeadLetterRetention
 from kerolox.node.broker.pace import Pace
 from kerolox.node.operations import requests
 from kerolox.node.operations.context import Context
@@ -19,9 +19,9 @@ from kerolox.node.operations.warnings import Warnings
 PacedHandler = Callable[[Any, Pace], Awaitable[Any]]
 
 
-def operation_handlers(context: Context, stats: Stats, keeper: LetterKeeper) -> Handlers:
+def operation_handlers(context: Context, stats: Stats, retention: DeadLetterRetention) -> Handlers:
     topics, groups, messages = Topics(context), GroupOperations(context), Messages(context)
-    dead_letters, copies = DeadLetters(context, keeper), Copies(context)
+    dead_letters, copies = DeadLetters(context, retention), Copies(context)
     served: dict[type[requests.Operation[Any]], PacedHandler] = {
         requests.ListTopics: topics.page,
         requests.ShowTopic: topics.show,

@@ -13,15 +13,13 @@ A light queue's offsets are text, which cannot be renumbered in place. It keeps 
 """
 
 from dataclasses import dataclass, field
-from struct import Struct
 from typing import NamedTuple
 
 from kerolox.node.transfer.records import NO_HOST
-from kerolox.protocol.flags import BORN_HOST_V6, STORE_HOST_V6
 from kerolox.protocol.light_queues import LIGHT_PREFIX
-from kerolox.protocol.record_layout import MAGIC_V1
+from kerolox.protocol.record_layout import RecordCursor
 from kerolox.store import STATE_TOPIC, Chunk, StoreError
-from kerolox.store.log.chunks import VOID, head_at
+from kerolox.store.log.chunks import VOID
 from kerolox.store.log.light_queues import LIGHT_MARK, light_places
 from kerolox.store.log.origin import MAX_ADDRESSES
 from kerolox.store.tools.walk import Gap
@@ -29,14 +27,7 @@ from kerolox.store.views.scan import QueueKey
 
 MAX_FINDINGS = 2_000_000  # Of gaps, losses and rolled-back records together. Each takes about 100 bytes.
 
-_HOST_FLAGS = BORN_HOST_V6 | STORE_HOST_V6
 _NO_ENTRY = 0x4  # RocketMQ gives prepared and rolled-back records no queue entry.
-# Size, magic, queue id, queue offset, store time, store host and body size.
-_HEADS = {
-    born_flag | store_flag: Struct(f">II4xi4xq{20 + born_bytes}xq{store_bytes}s12xI")
-    for born_flag, born_bytes in ((0, 8), (BORN_HOST_V6, 20))
-    for store_flag, store_bytes in ((0, 8), (STORE_HOST_V6, 20))
-}
 
 
 @dataclass(slots=True)
@@ -94,17 +85,14 @@ class Survey:
         base, data, _ = chunk
         position, stop, lives = 0, chunk.records_bytes(self.segment_size_bytes), self.lives
         store_ms, newest_ms, known_host, records = self.last_store_ms, self.newest_ms, NO_HOST, 0
-        has_light = LIGHT_MARK in data
+        has_light, record = LIGHT_MARK in data, RecordCursor(data)
         while position < stop:
-            flags = data[position + 39]
-            layout = _HEADS[flags & _HOST_FLAGS]
-            size, magic, queue_id, queue_offset, store_ms, host, body_size = layout.unpack_from(
-                data, position
-            )
-            at = position + layout.size + body_size + (1 if magic == MAGIC_V1 else 2)
-            key = (data[at : at + data[at - 1]], queue_id)
+            if not record.move_to(position):
+                raise StoreError(f"no whole record starts at log offset {base + position:,}")
+            key, queue_offset = (record.topic(), record.queue_id()), record.queue_offset()
+            store_ms, host = record.store_ms(), record.store_host()
             life = lives.get(key)
-            if flags & _NO_ENTRY and (queue_offset == VOID or host != NO_HOST):
+            if record.sys_flag & _NO_ENTRY and (queue_offset == VOID or host != NO_HOST):
                 if queue_offset != VOID:
                     self.entryless.add(base + position)
                 elif key[0] == STATE_TOPIC.encode():
@@ -116,7 +104,7 @@ class Survey:
                 life.count += 1
                 life.last_at = base + position
                 if has_light:
-                    self._add_light(key[0], head_at(data, position)[6], base + position)
+                    self._add_light(key[0], record.properties(), base + position)
             if host != known_host:
                 known_host = host
                 if host != NO_HOST and len(self.hosts) < MAX_ADDRESSES:
@@ -124,7 +112,7 @@ class Survey:
                 self.first_store_ms = self.first_store_ms or store_ms
             if store_ms > newest_ms:
                 newest_ms = store_ms
-            position += size
+            position = record.end
             records += 1
         self.records += records
         self.last_store_ms, self.newest_ms = store_ms, newest_ms

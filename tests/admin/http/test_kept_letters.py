@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 import pytest
 
 from kerolox.admin.http import dead_letters
-from kerolox.node.broker import letter_keeper
-from kerolox.node.broker.letter_keeper import MOVING, LetterKeeper
+from kerolox.node.broker import dead_letter_retention
+from kerolox.node.broker.dead_letter_retention import MOVING, DeadLetterRetention
 from kerolox.node.broker.retry_size import FIRST_LETTER
 from kerolox.node.operations.requests import WhichResent
 from kerolox.store import StoreError
@@ -27,12 +27,12 @@ BRIEF = replace(SMALL_STORE, retention_ms=300)
 @pytest.fixture
 def gate(monkeypatch):
     """Letters stay where they are unless it is set, so that a test can look at them in peace."""
-    opened, keep = asyncio.Event(), LetterKeeper.keep
+    opened, keep = asyncio.Event(), DeadLetterRetention.keep
 
-    async def gated(keeper, group, offsets):
-        return await keep(keeper, group, offsets) if opened.is_set() else offsets.start
+    async def gated(retention, group, offsets):
+        return await keep(retention, group, offsets) if opened.is_set() else offsets.start
 
-    monkeypatch.setattr(LetterKeeper, "keep", gated)
+    monkeypatch.setattr(DeadLetterRetention, "keep", gated)
     return opened
 
 
@@ -119,7 +119,7 @@ async def test_times_are_those_of_a_letters_death_wherever_it_lies(api, wire):
 async def test_a_long_re_send_follows_the_letters_that_move_meanwhile(api, wire, monkeypatch):
     monkeypatch.setattr(dead_letters, "PAGE_S", 0)
     monkeypatch.setattr("kerolox.node.operations.dead_letters.MAX_RESENT_LETTERS", 2)
-    monkeypatch.setattr(letter_keeper, "BATCH_LETTERS", 2)
+    monkeypatch.setattr(dead_letter_retention, "BATCH_LETTERS", 2)
     await api.create()
     await kill_all(api, wire, "abcdefg")
     order = {"all": True, "until": "6"}
@@ -167,7 +167,7 @@ async def test_the_next_master_completes_a_move_that_was_cut_short(tmp_path, mon
     def cut_short(*_):
         raise StoreError("the log ends here")
 
-    def some_copies(letter, target, whole=letter_keeper.moved_copy):
+    def some_copies(letter, target, whole=dead_letter_retention.moved_copy):
         """The first that is too large stops the batch."""
         copy = whole(letter, target)
         return copy._replace(body=bytes(2**20)) if letter.queue_offset >= copies else copy
@@ -179,8 +179,8 @@ async def test_the_next_master_completes_a_move_that_was_cut_short(tmp_path, mon
         await api.create()
         letters = await kill_all(api, wire, "abc")
         with monkeypatch.context() as patch:
-            patch.setattr(LetterKeeper, "_conclude", cut_short)
-            patch.setattr(letter_keeper, "moved_copy", some_copies)
+            patch.setattr(DeadLetterRetention, "_conclude", cut_short)
+            patch.setattr(dead_letter_retention, "moved_copy", some_copies)
             patch.setattr(type(cluster.store(master).parking), "check_fits", lambda *_, **__: None)
             await cluster.nodes[master].member.mastership.letters.keep("g", range(3))
             await fail(wire, (await api.send("d"))[0]["id"])  # It lies where a copy was to go.

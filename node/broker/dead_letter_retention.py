@@ -44,7 +44,7 @@ TIDY_S = 10.0
 RETRY_S = 0.05
 
 
-class LetterKeeper:
+class DeadLetterRetention:
     def __init__(
         self,
         master: Master,
