@@ -63,7 +63,7 @@ class Mastership:
         self.appender = appender = Appender(master, counters)
         starts = Starts(reads, appender, catalog, replica_groups.other_masters, host)
         self.known_groups = known = KnownGroups(appender, catalog, starts)
-        self.groups = groups = Groups(appender, known, producers)
+        self.groups = groups = Groups(appender, known, producers, starts)
         self.locks = locks = Locks(appender, catalog, host)
         self.offsets = offsets = Offsets(reads, appender, catalog, known, groups, starts)
         self.pulls = pulls = Pulls(master, appender, catalog, reads, polls, groups, known, offsets, counters)

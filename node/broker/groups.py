@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from operator import attrgetter
 
@@ -14,6 +14,7 @@ from kerolox.node.broker.known_groups import KnownGroups
 from kerolox.node.broker.memberships import Membership, Memberships
 from kerolox.node.broker.producers import Producer, Producers
 from kerolox.node.broker.scopes import GroupRead
+from kerolox.node.broker.starts import AskMemberSubscribed, Moment, Starts
 from kerolox.node.broker.subscriptions import Heartbeat, Subscription, Unregister
 from kerolox.protocol.limits import RETRY_PREFIX, group_name_fault
 
@@ -43,6 +44,17 @@ class Member(Membership):
     # Its heartbeats' places in the order of all. One that a node replays proves nothing, and has none.
     first_beat: float = inf
     last_beat: float = -inf
+    # Of one that broadcasts: when it subscribed to each topic, and the queues in which it has a place.
+    starts: dict[str, Moment] = field(default_factory=dict)
+    placed: set[tuple[str, int]] = field(default_factory=set)
+
+    def lacks_place(self, topic: str, queue_id: int) -> bool:
+        has_room = len(self.placed) < MAX_WATCHED_QUEUES
+        return has_room and topic in self.starts and (topic, queue_id) not in self.placed
+
+    def place(self, topic: str, queue_id: int) -> None:
+        if self.lacks_place(topic, queue_id):
+            self.placed.add((topic, queue_id))
 
     def lives_beside(self, newer: "Member", now: float) -> bool:
         """Each has spoken since the other began. A client that has reconnected is silent on its old link."""
@@ -51,13 +63,17 @@ class Member(Membership):
 
 
 class Groups:
-    def __init__(self, appender: Appender, known_groups: KnownGroups, producers: Producers) -> None:
+    def __init__(
+        self, appender: Appender, known_groups: KnownGroups, producers: Producers, starts: Starts
+    ) -> None:
+        self._starts = starts
         self._appender = appender
         self._known = known_groups
         self._producers = producers
         self._members: Memberships[Member] = Memberships()
         self.members_of = self._members.members_of  # One for each client and connection.
         self._subscribed_bytes: Counter[Caller] = Counter()
+        self._broadcasting: set[str] = set()  # Groups with members, of which one does or did so.
         self._beats = 0
         self._loop = asyncio.get_running_loop()
         self._began_at = self._loop.time()
@@ -68,6 +84,7 @@ class Groups:
             Heartbeat: self._heartbeat,
             Unregister: self._leave,
             ListMembers: self._list,
+            AskMemberSubscribed: self._tell_start,
         }
 
     def _heartbeat(self, beat: Heartbeat, call: Call) -> None:
@@ -99,6 +116,16 @@ class Groups:
         self._make_room(member, old)
         self._members.put(member)
         self._pulled.setdefault(group, {})
+        if member.broadcasting:
+            self._broadcasting.add(group)
+            known = old.starts if old else {}
+            member.starts = {
+                topic: known.get(topic) or self._starts.now(topic) for topic in member.subscriptions
+            }
+            if old and known.keys() <= member.starts.keys():
+                member.placed = old.placed
+            elif old:
+                member.placed = {queue for queue in old.placed if queue[0] in member.starts}
         if not is_replay:
             member.last_beat = self._beats = self._beats + 1
             member.first_beat = min(old.first_beat if old else inf, member.last_beat)
@@ -119,6 +146,16 @@ class Groups:
             cause = f"the group {quoted(request.group)} has no members"
             raise NotFound("no_members", cause, "Send a heartbeat first")
         return sorted({member.client_id for member in members})
+
+    def _tell_start(self, request: AskMemberSubscribed, call: Call) -> int | None:
+        members = self._members.by_client.get(request.client_id, ())
+        moments = (each.starts.get(request.topic) for each in members if each.group == request.group)
+        return min((moment.time_ms for moment in moments if moment and moment.time_ms), default=None)
+
+    def broadcaster_to_place(self, caller: Caller, topic: str, queue_id: int) -> Member | None:
+        """The member that asks for a queue's end in order to start there, if the caller has one."""
+        members = self._members.by_caller.get(caller, ())
+        return next((each for each in members if each.lacks_place(topic, queue_id)), None)
 
     def subscription(self, caller: Caller, group: str, topic: str) -> Subscription | None:
         """The caller's own, if it has one: another member's filter could skip what this one wants."""
@@ -152,6 +189,9 @@ class Groups:
 
     def note_pull(self, caller: Caller, group: str, queue: tuple[str, int], until: float) -> None:
         """`until` is infinite once it has been given messages: it may take any time to ask for more."""
+        if group in self._broadcasting:
+            for member in self._members.through(caller, group).values():
+                member.place(*queue)
         pulled = self._pulled.get(group)
         if pulled is None or (len(pulled) >= MAX_WATCHED_QUEUES and queue not in pulled):
             return
@@ -194,6 +234,7 @@ class Groups:
         for group in dict.fromkeys(member.group for member in leavers):
             if not self.has_members(group):
                 del self._pulled[group]
+                self._broadcasting.discard(group)
             self._notify(group)
 
     def _notify(self, group: str) -> None:

@@ -10,13 +10,13 @@ from kerolox.node.broker.access import User
 from kerolox.node.broker.appender import Appender
 from kerolox.node.broker.call import A, Call, Caller, Handlers, Int64, QueueOffset, Read, Request, Write
 from kerolox.node.broker.errors import Conflict, NoMatch, Refusal, check_name, quoted
-from kerolox.node.broker.groups import Groups
+from kerolox.node.broker.groups import Groups, Member
 from kerolox.node.broker.known_groups import KnownGroups
 from kerolox.node.broker.lookups import QueueRead
 from kerolox.node.broker.reads import Reads
 from kerolox.node.broker.seeks import Seeks
 from kerolox.node.broker.skips import is_skipped, note_move
-from kerolox.node.broker.starts import Starts
+from kerolox.node.broker.starts import AskMemberSubscribed, Starts
 from kerolox.node.broker.topics import Catalog, check_same_topic, no_such_queue, offset_key, offsets_table
 from kerolox.protocol.limits import group_name_fault
 from kerolox.store import Change, Put
@@ -126,7 +126,15 @@ class Offsets:
         group = request.start_of or group or self._refused_by_last_master(call.caller, topic, queue_id)
         if group and self.get(group, topic, queue_id) is None:
             return self._starts.history_end(group, topic, queue_id)
+        if not group and (member := self._groups.broadcaster_to_place(call.caller, topic, queue_id)):
+            return self._place(member, topic, queue_id)
         return self._reads.bounds(topic, queue_id)[1]
+
+    async def _place(self, member: Member, topic: str, queue_id: int) -> int:
+        question = AskMemberSubscribed(member.group, topic, member.client_id)
+        offset = await self._starts.end_at(member.starts[topic], question, queue_id)
+        member.place(topic, queue_id)
+        return offset
 
     def _refused_by_last_master(self, caller: Caller, topic: str, queue_id: int) -> str | None:
         """The group that a failover has most likely caught between its two questions."""

@@ -42,6 +42,14 @@ class AskSubscribed(Internal, Read[int | None]):
     topic: str
 
 
+class AskMemberSubscribed(Internal, Read[int | None]):
+    """The same for a broadcasting member, which has a start of its own."""
+
+    group: str
+    topic: str
+    client_id: str
+
+
 class Starts:
     def __init__(
         self,
@@ -86,17 +94,27 @@ class Starts:
     async def history_end(self, group: str, topic: str, queue_id: int) -> int:
         """The offset of the queue's first message that came after the group had subscribed."""
         own = self._moment(self._appender.state(), group, topic)
+        return await self.end_at(own, AskSubscribed(group, topic), queue_id)
+
+    async def end_at(self, own: Moment, question: AskSubscribed | AskMemberSubscribed, queue_id: int) -> int:
+        """The queue's end at this moment, or at an earlier one that another replica group answers."""
+        topic = question.topic
         first, end = self._reads.bounds(topic, queue_id)
         if queue_id >= own.queues or first == end:
             return first
         # This replica group may have been out, or not yet there, when the group subscribed.
-        if times_ms := await self._ask_others(AskSubscribed(group, topic)):
+        if times_ms := await self._ask_others(question):
             end = await self._reads.offset_at_time(topic, queue_id, min(times_ms) + 1)
         elif own.time_ms is None:
             return first
         return min(
             end, await self._reads.bisect(topic, queue_id, lambda each: each.log_offset >= own.log_offset)
         )
+
+    def now(self, topic: str) -> Moment:
+        settings = self._catalog.find(self._appender.known_state(), topic)
+        queues = settings["readQueueNums"] if settings else 0
+        return Moment(self._host.wall_ms(), self._appender.known_end(), queues)
 
     def _moment(self, state: State, group: str, topic: str) -> Moment:
         """The one that is known, or else the one that a subscription would have now."""
@@ -117,7 +135,7 @@ class Starts:
         is_known = moment == LONG_AGO or key in state.table(SUBSCRIBED) or key in self._unsaved
         return moment.time_ms if is_known else None
 
-    async def _ask_others(self, request: AskSubscribed) -> list[int]:
+    async def _ask_others(self, request: AskSubscribed | AskMemberSubscribed) -> list[int]:
         async def answer_of(ask: Ask) -> Any:
             with suppress(Refusal, TimeoutError):
                 async with asyncio.timeout(OTHERS_ANSWER_S):

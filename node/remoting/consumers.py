@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, field, json
 from kerolox.node.broker.groups import ListMembers, Rebalance
 from kerolox.node.broker.locks import LockQueues, LockRequest, UnlockQueues
 from kerolox.node.broker.offsets import CommitOffset, ReadOffset
-from kerolox.node.broker.starts import AskSubscribed
+from kerolox.node.broker.starts import AskMemberSubscribed, AskSubscribed
 from kerolox.node.broker.subscriptions import (
     MAX_CLIENT_ID_LENGTH,
     MAX_PRODUCER_GROUP_LENGTH,
@@ -148,7 +148,7 @@ CODECS: dict[int, Codec] = {
     RequestCode.LOCK_BATCH_MQ: Codec(LockQueues, _lock_reader(LockQueues), _granted),
     RequestCode.UNLOCK_BATCH_MQ: Codec(UnlockQueues, _lock_reader(UnlockQueues)),
 }
-LINK: dict[Any, LinkCodec] = {AskSubscribed: packed(AskSubscribed, int | None)}
+LINK: dict[Any, LinkCodec] = {ask: packed(ask, int | None) for ask in (AskSubscribed, AskMemberSubscribed)}
 PUSHES: dict[Any, PushCodec] = {
     Rebalance: PushCodec(
         lambda push: Command(RequestCode.NOTIFY_CONSUMER_IDS_CHANGED, {"consumerGroup": push.group})

@@ -1,6 +1,7 @@
 """Where a group starts. `start` asks as a stock consumer does that is set to the last offset."""
 
 from kerolox.protocol.codes import RequestCode
+from tests.admin.api import join
 from tests.node.cluster.fan_out.support import A, B, shards
 from tests.node.in_process import running
 from tests.node.wire import eventually
@@ -98,3 +99,35 @@ async def test_a_replica_group_that_missed_the_subscription_starts_the_group_at_
         await cluster.send(B, range(5))
         await b.heartbeat("c")
         assert [await start(a), await start(b), await start(b, group="new")] == [3, 2, 7]
+
+
+async def test_a_broadcasting_member_starts_as_of_its_subscription_and_then_learns_true_ends(lone, wire):
+    await wire.put_topic("t", read=1, write=1)
+    await fill(wire, 2)
+    await join(wire, "early", model="BROADCASTING", t="*", later="*")
+    await wire.put_topic("t", read=3, write=3)
+    await fill(wire, 1, range(3))
+    await fill(wire, 1, topic="later")
+    await join(wire, "early", model="BROADCASTING", t="*", later="*")
+    await join(other := await lone.wire("a"), "late", model="BROADCASTING")
+    assert [await end(other, queue=queue) for queue in range(3)] == [3, 1, 1]
+    await wire.pull("t", queue=2)  # It has an offset of its own there.
+    assert [await end(wire, queue=queue) for queue in range(3)] == [2, 0, 1]
+    assert [await end(wire, queue=1), await end(wire, "later"), await end(wire, "later")] == [1, 0, 1]
+
+
+async def test_a_broadcasting_member_starts_as_of_its_subscription_in_a_replica_group_that_missed_it(
+    tmp_path,
+):
+    async with shards(tmp_path) as cluster:
+        a, b, other = await cluster.wire("a"), await cluster.wire("b"), await cluster.wire("b")
+        await a.put_topic("t")
+        await cluster.route("w", "t")
+        await cluster.send(B, range(2))
+        await join(a, "early", model="BROADCASTING")
+        subscribed_ms = cluster.nodes["a"].member.groups.wall_ms()
+        await eventually(lambda: cluster.nodes["b"].member.groups.wall_ms() > subscribed_ms)
+        await cluster.send(B, range(5))
+        await join(b, "early", model="BROADCASTING")
+        await join(other, "late", model="BROADCASTING")
+        assert [await end(b), await end(other)] == [2, 7]
