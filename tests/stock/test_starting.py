@@ -2,7 +2,8 @@
 
 import pytest
 
-from benchmarks.broker import create_topic, wait_for
+from benchmarks.broker import call, create_topic, succeeded, wait_for
+from tests.node.wire import send_command
 from tests.stock.drivers import Message, by_body, failing, fresh_name, numbered
 
 pytestmark = pytest.mark.parametrize("servers", ["kerolox"], indirect=True, scope="session")
@@ -40,3 +41,22 @@ def test_a_push_consumer_of_a_light_queue_commits_that_queues_offset(servers, co
     assert (retry, retry.retries) == (sent[2], 1)
     consumer.close()
     wait_for("its commit", lambda: servers.committed(group, name) == 3)
+
+
+@pytest.mark.soak  # A client takes up to 50 s to find a new queue.
+def test_a_broadcasting_member_reads_a_queue_that_is_added_from_its_start(servers, connect, driver):
+    topic = fresh_name("grown")
+    create_topic(servers.master, topic, 1)
+    clients = connect(driver, servers.name_servers, topic)
+    producer = clients.producer()
+    producer.send(numbered(2, "history"))
+    member = clients.push_consumer(broadcast=True, from_last=True)
+    sent = producer.send(numbered(2, "at once"))
+    assert member.receive_all(sent) == sent
+
+    create_topic(servers.master, topic, 4)
+    later = [Message(b"later %d" % queue) for queue in range(4)]
+    for queue, message in enumerate(later):
+        succeeded(call(servers.master, send_command(topic, message.body, queue)))
+    wait_for("the new queues", lambda: len(member.receive()) >= len(sent + later), 90)
+    assert {each.body for each in member.received} == {each.body for each in sent + later}
