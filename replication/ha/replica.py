@@ -137,7 +137,8 @@ class Replica:
         role, self.master, self.slave = self.master or self.slave, None, None
         if role:
             role.close()
-        if self._role_task and not self._role_task.cancelling():
+        # Only once. The task's own count of cancellations cannot tell, since a time-out inside it adds one.
+        if self._role_task and not self._reassigned.is_set():
             self._role_task.cancel()
 
     async def _play(self, assignment: Assignment) -> None:

@@ -2,12 +2,15 @@
 
 import asyncio
 import shutil
+from contextlib import suppress
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from kerolox.protocol.codes import RequestCode
 from kerolox.replication.ha.feed import Feed
+from kerolox.replication.peer.peers import PeerError
 from kerolox.store.small_file import SmallFile
 from tests.node.in_process import SMALL_STORE, running
 from tests.node.wire import bodies, eventually, log_offset
@@ -253,3 +256,21 @@ async def test_while_the_controller_has_no_quorum_a_healthy_group_keeps_serving(
         await cluster.kill(*"xyz")
         await eventually(lambda: cluster.nodes[master].member.controller.leader is None)
         await (await cluster.wire(slave)).stored("t")
+
+
+async def test_a_role_ends_though_the_news_comes_just_as_a_dial_times_out(trio, monkeypatch):
+    _, slave, _ = await trio.roles()
+    replica = trio.nodes[slave].member.replica
+
+    async def dial(*_):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                asyncio.get_running_loop().call_soon(replica.leave)  # Behind the time-out's own cancellation.
+                await asyncio.Event().wait()
+        raise PeerError("it does not answer")
+
+    monkeypatch.setattr(replica.slave, "_peers", SimpleNamespace(dial=dial))
+    role = replica._role_task
+    replica.slave.close()
+    await eventually(lambda: replica.stopping)
+    await eventually(role.done, 2)
