@@ -58,7 +58,7 @@ class Damage:
 
     def lose_derived(self, machine):
         name = self._random.choice([QUEUES_FOLDER, INDEX_FOLDER, PARKED_FOLDER, CHECKSUMS_FOLDER])
-        if not machine.disk.has(DATA / name):
+        if not machine.disk.has(DATA / name) or self._has_last_copy_of_a_flip(machine):
             return None
         machine.end_process()
         machine.disk.lose(DATA / name)
@@ -95,6 +95,15 @@ class Damage:
         machine.disk.flip(DATA / LOG_FOLDER / file_name(offset - position), position)
         machine.flipped[offset] = None
         return f"the byte at log offset {offset} of {machine.name}"
+
+    def _has_last_copy_of_a_flip(self, machine):
+        """The others may delete what a trim has passed. Until this one does too, a rebuild would need it."""
+        size = self._plan.cluster.store.segment_size_bytes
+        return any(
+            offset < self._invariants.trimmed_to
+            and machine.disk.has(DATA / LOG_FOLDER / file_name(offset - offset % size))
+            for offset in machine.flipped
+        )
 
     def _garble(self, machine, path):
         size = len(machine.disk.contents(path))
