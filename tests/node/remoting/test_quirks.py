@@ -78,7 +78,7 @@ async def test_go_gets_no_answer_while_it_cannot_send_back(tmp_path, monkeypatch
         offset = log_offset(await wires[0].stored("t"))
         await cluster.kill(other)
         await eventually(lambda: cluster.nodes[master].unready_reason())
-        for wire in wires:
+        for refused, wire in enumerate(wires, 1):
             go, java = (
                 asyncio.create_task(
                     wire.call(sent_by(client, command(36, group="g", offset=offset, delayLevel=0)))
@@ -86,10 +86,12 @@ async def test_go_gets_no_answer_while_it_cannot_send_back(tmp_path, monkeypatch
                 for client in (GO, JAVA_4)
             )
             assert (await java).fields["error"] == "not_enough_replicas"
+            # The two wait for the disk side by side, so either may be refused first.
+            await eventually(lambda count=refused: caplog.text.count("Refused a client") == count)
             await wire.members()
             assert not go.done()
             go.cancel()
-        assert caplog.text.count("Refused a client") == 2
+        assert caplog.text.count("Refused a client at 127.0.0.1: 2 of 3 required replicas") == 2
 
 
 async def test_consumers_can_start_while_a_takeover_has_stalled(tmp_path, monkeypatch):
