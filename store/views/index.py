@@ -33,6 +33,7 @@ class Index(View):
         self.is_on = is_on  # Otherwise scans bring no keys.
         self._buffer = bytearray()
         self._waiting_batches = 0
+        self._has_lost_keys = False
         self._broken: DamagedIndex | None = None  # The worker's own: once set, its jobs do nothing.
         self.damage: str | None = None  # Set from the finding of damage until the rebuild has caught up.
         self.life = 0  # Counts rebuilds, each of which voids the cursors.
@@ -86,9 +87,12 @@ class Index(View):
     async def search(self, query: Query, cursor: Cursor | None) -> tuple[list[int], Cursor | None]:
         self._hand_over()
         try:
-            return await self._run(lambda: self._files.search(query, cursor))
+            found = await self._run(lambda: self._files.search(query, cursor))
         except OSError as error:
             raise StoreError(f"cannot read the key index: {error}") from error
+        if self._has_lost_keys:  # It would call a message missing.
+            self._health.check()
+        return found
 
     async def begin_offset(self) -> int | None:
         """The log offset of the oldest entry, expired or not."""
@@ -122,6 +126,7 @@ class Index(View):
         self._waiting_batches -= 1
         error = job.exception()
         if error and not isinstance(error, DamagedIndex):  # The next search or scrub meets the damage too.
+            self._has_lost_keys = True
             self._health.fail("writing the index", error)
 
     def _finish_save(self, job: asyncio.Future[Any]) -> None:

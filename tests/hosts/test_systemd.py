@@ -96,4 +96,5 @@ def test_a_node_makes_no_system_call_that_the_unit_forbids(analyze, make_kerolox
     assert cluster.stop("a") == 0
     made = set(re.findall(r"^\d+ +(\w+)\(", trace.read_text(), re.MULTILINE))
     assert {"fdatasync", "io_submit"} <= made
-    assert made - (calls_in("@system-service") - calls_in("@privileged")) == set()
+    assert "SystemCallFilter=@system-service mincore\nSystemCallFilter=~@privileged\n" in UNIT.read_text()
+    assert made - ({*calls_in("@system-service"), "mincore"} - calls_in("@privileged")) == set()

@@ -270,7 +270,7 @@ class Trial:
             assert await find(store, "k0", topic) == [record for record in kept if record.keys == ["k0"]]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 237])  # The last has a look-up behind a failed index write.
 def test_a_crash_at_any_disk_call_loses_nothing_durable(seed):
     run(Trial(seed).run(lives=8))
 
