@@ -135,7 +135,9 @@ async def test_enough_rights_open_exactly_the_codes_that_an_open_port_serves(tmp
     async def served(folder, security, **settings):
         async with running(folder, **settings) as cluster:
             connection = await Connection.open(cluster.config.nodes["a"].client, security=security)
-            answers = await walk(Wire(connection))
+            wire = Wire(connection)
+            # At offset 0 there is nothing, or a state record that no user may read, by timing.
+            answers = await walk(wire, log_offset(await wire.stored("payroll")))
             connection.close()
         return {code for code, answer in answers.items() if answer[0] not in (3, 16)}
 
