@@ -12,7 +12,6 @@ from kerolox.client.batch import send_request
 from kerolox.client.errors import InvalidArgument, OutcomeUnknown
 from kerolox.client.message import Message, Receipt
 from kerolox.client.outgoing import Body, MessageOptions, compose
-from kerolox.client.replies import CORRELATION_ID, REPLY_TO
 from kerolox.client.routes import CLUSTER
 from kerolox.client.session import Session
 from kerolox.client.unique_ids import new_unique_id
@@ -20,7 +19,7 @@ from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.compression import expand_body
 from kerolox.protocol.frames import Command
 from kerolox.protocol.limits import REPLY_SUFFIX
-from kerolox.protocol.properties import encode_properties
+from kerolox.protocol.properties import CORRELATION_ID, REPLY_TO, encode_properties
 
 
 class Producer:

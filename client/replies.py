@@ -9,10 +9,7 @@ from kerolox.client.directory import Directory
 from kerolox.client.presence import Presence
 from kerolox.protocol.codes import RequestCode, ResponseCode
 from kerolox.protocol.frames import Command
-from kerolox.protocol.properties import decode_properties
-
-CORRELATION_ID = "CORRELATION_ID"
-REPLY_TO = "REPLY_TO_CLIENT"
+from kerolox.protocol.properties import CORRELATION_ID, decode_properties
 
 
 class Replies:

@@ -6,6 +6,8 @@ TAGS = "TAGS"
 KEYS = "KEYS"  # Separated by spaces.
 UNIQUE_KEY = "UNIQ_KEY"
 CHECKSUM = "__CRC32#"
+CORRELATION_ID = "CORRELATION_ID"
+REPLY_TO = "REPLY_TO_CLIENT"  # The requester's client id.
 
 
 def encode_properties(properties: Mapping[str, str]) -> bytes:

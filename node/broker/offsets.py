@@ -24,7 +24,6 @@ from kerolox.store import Change, Put
 MAX_OFFSETS_PER_TOPIC = 1_000_000
 MAX_TABLES = 500_000  # Each topic with offsets has one, and so may a light queue or retry topic of any name.
 MAX_COALESCED = 100_000  # Further ones are dropped until the next record; clients repeat them.
-QUEUE_OFFSETS = range(2**63)
 MAX_STARTING = 100_000
 STARTING_S = 60  # An ordered consumer may wait for its lock before it pulls.
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from kerolox.node.broker.call import Caller
 from kerolox.node.broker.memberships import Membership, Memberships
 from kerolox.node.config.rights import writer_may
+from kerolox.protocol.properties import CORRELATION_ID, REPLY_TO
 
-REPLY_TO = "REPLY_TO_CLIENT"
 MAX_REQUESTS = 65_536  # The newest, whose users are remembered.
 
 
@@ -44,4 +44,4 @@ class Producers(Memberships[Producer]):
 
 def _request_key(properties: Mapping[str, str]) -> int:
     """A reply repeats both of these."""
-    return hash((properties[REPLY_TO], properties.get("CORRELATION_ID")))
+    return hash((properties[REPLY_TO], properties.get(CORRELATION_ID)))

@@ -22,11 +22,11 @@ from kerolox.node.broker.errors import (
     Unavailable,
     quoted,
 )
-from kerolox.node.broker.producers import REPLY_TO, Producers
+from kerolox.node.broker.producers import Producers
 from kerolox.node.broker.sends import Receipt, Send, Sends
 from kerolox.protocol.address import Address
 from kerolox.protocol.limits import MAX_BODY_BYTES, MAX_PROPERTIES_BYTES, REPLY_SUFFIX
-from kerolox.protocol.properties import decode_properties, encode_properties
+from kerolox.protocol.properties import REPLY_TO, decode_properties, encode_properties
 from kerolox.store.host import Host
 
 REPLIES = Pool("replies", 65_536, patient=False, restartable=False)  # Its requester may have it already.

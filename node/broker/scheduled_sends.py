@@ -7,7 +7,7 @@ from kerolox.node.broker.call import Call, Handlers
 from kerolox.node.broker.due_times import IS_HALF, Due, delay_of, is_half
 from kerolox.node.broker.errors import IllegalMessage
 from kerolox.node.broker.locks import Locks
-from kerolox.node.broker.producers import REPLY_TO, Producers
+from kerolox.node.broker.producers import Producers
 from kerolox.node.broker.reads import Reads
 from kerolox.node.broker.recalls import Handle, Recall, Recalls
 from kerolox.node.broker.retries import Retries, SendBack
@@ -16,6 +16,7 @@ from kerolox.node.broker.timers import TimerService
 from kerolox.node.broker.transactions import EndTransaction, Transactions
 from kerolox.protocol.flags import TRANSACTION_MASK, TRANSACTION_PREPARED
 from kerolox.protocol.limits import RETRY_PREFIX
+from kerolox.protocol.properties import REPLY_TO
 from kerolox.store.log.parked_records import Kind, Message
 
 

@@ -2,14 +2,13 @@
 
 from kerolox.node.broker.due_times import DELAY, IS_HALF, TIMERS
 from kerolox.node.broker.errors import IllegalMessage, Refusal, TooLarge
-from kerolox.node.broker.producers import REPLY_TO
 from kerolox.node.broker.retry_size import ROOM_IN_PROPERTIES_BYTES
 from kerolox.protocol.batch import ItemCursor, decode_batch, encode_batch
 from kerolox.protocol.buffers import Bytes
 from kerolox.protocol.errors import ProtocolError
 from kerolox.protocol.light_queues import MULTI_DISPATCH
 from kerolox.protocol.limits import MAX_PROPERTIES_BYTES
-from kerolox.protocol.properties import CHECKSUM, UNIQUE_KEY, decode_properties, without_property
+from kerolox.protocol.properties import CHECKSUM, REPLY_TO, UNIQUE_KEY, decode_properties, without_property
 from kerolox.protocol.record_layout import CHECKSUM_BYTES
 from kerolox.store.log.parked_records import PARKED, SOURCE
 

@@ -20,6 +20,9 @@ ANSWER_TICKS = 8  # A node "answers" while it has completed a round trip this re
 MASTER_SILENCE_TICKS = 15
 UNCLEAN_WAIT_TICKS = 20
 
+# A leader that steps down waits by the clock, so this one is in seconds.
+HAND_OVER_S = 0.25  # For each half: finishing the last write, and seeing a successor.
+
 # Links.
 FAR_TICKS = 10  # A link that no election rests on has its tick, and its gossip, this seldom.
 START_UP_TICKS = 5  # Time for every live peer to dial a node that has just started.

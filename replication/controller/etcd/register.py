@@ -37,6 +37,7 @@ from kerolox.replication.controller.mesh import Mesh
 from kerolox.replication.controller.raft import messages
 from kerolox.replication.controller.raft.messages import Relay
 from kerolox.replication.controller.state import NO_TIP, ClusterState, Entry, HardState, StoredEntry, Tip
+from kerolox.replication.controller.timing import HAND_OVER_S
 from kerolox.replication.peer.codec import decode
 from kerolox.replication.tasks import wait_until
 from kerolox.store.host import Host
@@ -48,7 +49,6 @@ POLL_S = 0.5
 REFUSED_RETRY_S = 3.0  # Each login costs etcd a slow hash.
 LEASE_S = 3  # It matters only when too few nodes are left to agree that the leader is gone.
 TOUCH_TICKS = 25  # A node that has had no answer from etcd for this long cannot lead.
-HAND_OVER_S = 0.25  # For each half: finishing the last write, and seeing a successor.
 
 
 class EtcdRegister:

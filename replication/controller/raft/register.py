@@ -19,11 +19,10 @@ from kerolox.replication.controller.raft import messages
 from kerolox.replication.controller.raft.core import Effects, Raft
 from kerolox.replication.controller.raft.messages import Append, Relay
 from kerolox.replication.controller.state import ClusterState, Entry, HardState, Tip
+from kerolox.replication.controller.timing import HAND_OVER_S
 from kerolox.replication.controller.voters import Voter
 from kerolox.replication.tasks import wait_until
 from kerolox.store.host import Host, Worker
-
-HAND_OVER_S = 0.25  # For each half: finishing the last write, and seeing a successor.
 
 
 class RaftRegister:
